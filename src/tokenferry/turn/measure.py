@@ -1,0 +1,72 @@
+"""What a request needs from an engine, judged without a tokenizer."""
+
+from typing import Final, assert_never
+
+from msgspec import Struct, json
+
+from tokenferry.turn.models import TOOLS, VISION
+from tokenferry.turn.request import Image, Part, Request, Text, Thinking, ToolCall, ToolResult
+
+# Common tokenizers take about four bytes of UTF-8 to a token in English, and fewer in code.
+_BYTES_PER_TOKEN: Final = 4
+_TOKENS_PER_MESSAGE: Final = 4
+_TOKENS_PER_IMAGE: Final = 768
+#: A text prompt has no messages to mark its prefixes, so it is marked every so many characters.
+_PROMPT_STEP: Final = 1024
+#: A conversation's opening is shared with others; its end tells it from them.
+_MARKS_KEPT: Final = 8
+
+
+class Measure(Struct):
+    tokens: int
+    needs: frozenset[str]
+    #: For ever longer prefixes of the prompt: a hash, valid in this process, and a token count.
+    marks: list[tuple[int, int]]
+
+
+def measure(request: Request) -> Measure:
+    needs: set[str] = {request.operation}
+    size = sum(map(_size, request.inputs)) + _size(request.suffix)
+    mark = 0
+    marks: list[tuple[int, int]] = []
+    if request.tools:
+        if request.tool_choice != "none":
+            needs.add(TOOLS)
+        tools = json.encode(request.tools)
+        size, mark = size + len(tools), hash(tools)
+    for message in request.messages:
+        size += _TOKENS_PER_MESSAGE * _BYTES_PER_TOKEN
+        for outer in message.parts:
+            for part in outer.parts if isinstance(outer, ToolResult) else (outer,):
+                if isinstance(part, Image):
+                    needs.add(VISION)
+                    size += _TOKENS_PER_IMAGE * _BYTES_PER_TOKEN
+                text = _text(part)
+                size, mark = size + _size(text), hash((mark, text))
+        marks.append((mark, size // _BYTES_PER_TOKEN))
+    prompt = request.prompt or ""
+    for start in range(0, len(prompt), _PROMPT_STEP):
+        text = prompt[start : start + _PROMPT_STEP]
+        size, mark = size + _size(text), hash((mark, text))
+        marks.append((mark, size // _BYTES_PER_TOKEN))
+    if len(marks) > _MARKS_KEPT:
+        del marks[2 : 2 - _MARKS_KEPT]
+    return Measure(-(-size // _BYTES_PER_TOKEN), frozenset(needs), marks)
+
+
+def _size(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode())
+
+
+def _text(part: Part) -> str:
+    match part:
+        case Text(text) | Thinking(text):
+            return text
+        case ToolCall(name=name, arguments=arguments):
+            return name + arguments
+        case Image():
+            return part.url[-64:] or part.data[-64:]
+        case ToolResult():
+            return ""
+        case _:
+            assert_never(part)

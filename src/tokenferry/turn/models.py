@@ -1,0 +1,60 @@
+"""Models: their names, and what they can do."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Annotated, Final
+
+from msgspec import Meta, Struct
+
+#: No control characters, so that a name cannot forge a log line or move a terminal's cursor.
+Name = Annotated[
+    str, Meta(min_length=1, max_length=256, pattern=r"\A[^\x00-\x1f\x7f-\x9f\u202a-\u202e]+\Z")
+]
+Word = Annotated[str, Meta(max_length=64, pattern=r"\A[\w .+:/-]*\Z")]
+
+# Abilities. A model also lists the operations it performs and the dialects its engine speaks.
+TOOLS: Final = "tools"
+VISION: Final = "vision"
+THINKING: Final = "thinking"
+#: Continues a text prompt.
+RAW: Final = "raw"
+#: Continues a closing assistant message, or has not yet been found not to.
+PREFILL: Final = "prefill"
+#: Continues one under a JSON schema, too.
+PREFILL_JSON: Final = "prefill_json"
+
+
+class Model(Struct, frozen=True, omit_defaults=True):
+    """One model as one engine offers it."""
+
+    name: Name
+    abilities: Annotated[frozenset[Word], Meta(max_length=48)]
+    context: Annotated[int, Meta(ge=1, le=2**31)] | None = None
+    loaded: bool = True
+    size: Annotated[int, Meta(ge=0, le=2**50)] = 0
+    family: Word = ""
+    parameters: Word = ""
+    quantization: Word = ""
+
+
+class Listing(Struct):
+    """One model as a relay offers it, across all its workers."""
+
+    model: Model
+    instances: int
+    since: float  # Unix time
+
+
+def plain_name(name: str) -> str:
+    return name[:-7] if name[-7:].lower() == ":latest" else name
+
+
+def model_key(name: str) -> str:
+    """Names with the same key are one model."""
+    return plain_name(name.strip()).lower()
+
+
+def matches(name: str, globs: Iterable[str]) -> bool:
+    key = model_key(name)
+    spellings = (key,) if ":" in key else (key, f"{key}:latest")
+    return any(fnmatchcase(each, glob.lower()) for glob in globs for each in spellings)

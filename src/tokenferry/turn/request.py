@@ -1,0 +1,149 @@
+"""A request in neutral form."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Json = dict[str, Any]
+Operation = Literal["generate", "embed", "rerank", "count"]
+Role = Literal["system", "user", "assistant"]
+
+
+class Text(Struct):
+    text: str
+
+
+class Image(Struct):
+    """Either `data`, in standard base64, or a `url` that only an engine may fetch."""
+
+    media_type: str = ""
+    data: str = ""
+    url: str = ""
+
+
+class Thinking(Struct):
+    """A signature is opaque, and returns only to the dialect that issued it."""
+
+    text: str
+    signature: str = ""
+    issuer: str = ""
+
+
+class ToolCall(Struct):
+    id: str
+    name: str
+    arguments: str  # JSON text
+
+
+class ToolResult(Struct):
+    call_id: str
+    parts: list[Text | Image]
+    name: str = ""
+    is_error: bool = False
+
+
+Part = Text | Image | Thinking | ToolCall | ToolResult
+
+
+class Message(Struct):
+    """Tool results are parts of user messages."""
+
+    role: Role
+    parts: list[Part]
+
+
+class Tool(Struct):
+    name: str
+    description: str
+    schema: Json
+    strict: bool | None = None
+
+
+class Format(Struct):
+    """The answer must be JSON, and match `schema` if there is one."""
+
+    schema: Json | None = None
+    name: str = "response"
+    strict: bool | None = None
+
+
+class ThinkingWish(Struct):
+    enabled: bool
+    effort: str | None = None
+    budget: int | None = None
+
+
+class Request(Struct, kw_only=True):
+    operation: Operation = "generate"
+    model: str = ""
+    stream: bool = False
+
+    messages: list[Message] = []
+    #: A closing assistant message must be continued; answering after it would be wrong.
+    must_continue: bool = False
+    #: Text to continue without a chat template, in place of `messages`.
+    prompt: str | None = None
+    suffix: str = ""
+    #: The client itself forbade a chat template, so a chat-only engine will not do.
+    must_be_raw: bool = False
+
+    tools: list[Tool] = []
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    #: With `tool_choice` "required", the one tool to call.
+    chosen_tool: str | None = None
+    parallel_calls: bool | None = None
+    format: Format | None = None
+    thinking: ThinkingWish | None = None
+
+    max_tokens: int | None = None
+    stop: list[str] = []
+    #: Keyed by llama.cpp's names, which most engines share.
+    sampling: dict[str, float] = {}
+    choices: int = 1
+
+    #: What to embed or rerank.
+    inputs: list[str] = []
+    dimensions: int | None = None
+
+    #: Fields that change the answer and that only an engine of the client's dialect can read.
+    native_only: list[str] = []
+    #: Fields that only an engine of the client's dialect can read, and that others can do without.
+    hints: list[str] = []
+    #: Fields that the engine will not see. A response header names them.
+    dropped: list[str] = []
+    #: Fields that would make an engine fetch a URL or open a file.
+    fetches: list[str] = []
+    #: What the client's dialect must remember in order to write its reply.
+    reply_options: Json = {}
+
+    def parts(self) -> Iterator[Part]:
+        """Every part of every message, those inside tool results included."""
+        for message in self.messages:
+            for part in message.parts:
+                yield part
+                if isinstance(part, ToolResult):
+                    yield from part.parts
+
+    @property
+    def prefill(self) -> Text | None:
+        """The text that ends the conversation, if the assistant has the last word."""
+        if self.messages and (last := self.messages[-1]).role == "assistant" and last.parts:
+            closing = last.parts[-1]
+            return closing if isinstance(closing, Text) and closing.text else None
+        return None
+
+    def continue_from(self, text: str) -> None:
+        """Make `text` the start of the answer, after any start that the client gave."""
+        if self.prompt is not None:
+            self.prompt += text
+        elif prefill := self.prefill:
+            prefill.text += text
+        else:
+            self.messages.append(Message("assistant", [Text(text)]))
+
+    def offered_tools(self) -> list[Tool]:
+        """The tools that the model may call, for an engine that has no `tool_choice`."""
+        if self.tool_choice == "none":
+            return []
+        return [tool for tool in self.tools if self.chosen_tool in (None, tool.name)]
