@@ -1,0 +1,163 @@
+"""What relay and worker say to each other.
+
+A WebSocket message is a msgpack array of frames, and a frame is an array that starts with its tag.
+Old and new versions mix because tags never change, new fields go last with a default, and a reader
+ignores the tags and fields that it does not know.
+"""
+
+from typing import Annotated, Any, Final, Generic, TypeVar, get_args
+
+import msgspec
+from msgspec import Meta, Struct, msgpack
+
+from tokenferry.turn.events import Count, Event, Label
+from tokenferry.turn.models import Model, Name, Word
+
+PATH: Final = "/link"
+VERSION: Final = 1
+MAX_MESSAGE: Final = 8 * 2**20
+MAX_ENGINES: Final = 64
+MAX_MODELS: Final = 512
+MAX_SLOTS: Final = 8192
+#: Token counts take no slot. An engine is given this many at once.
+COUNTS_AT_ONCE: Final = 4
+
+StreamId = Annotated[int, Meta(ge=0)]
+
+
+class ProtocolError(Exception):
+    """The peer broke the link's rules. The message never quotes what it sent."""
+
+
+class EngineOffer(Struct, frozen=True, omit_defaults=True):
+    id: Annotated[int, Meta(ge=0)]
+    kind: Word
+    slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)]
+    models: Annotated[tuple[Model, ...], Meta(max_length=MAX_MODELS)]
+
+
+class Gpu(Struct, frozen=True):
+    name: Name
+    memory: Annotated[int, Meta(ge=0, le=2**50)]
+
+
+class _Frame(Struct, array_like=True, omit_defaults=True):
+    pass
+
+
+class Beat(_Frame, tag=0):
+    """Sent by either side when it has had nothing else to say."""
+
+
+# From the worker.
+
+
+class Hello(_Frame, tag=1):
+    version: int
+    name: Name
+    #: The request dialects that this worker reads. The relay translates any other.
+    dialects: Annotated[frozenset[Word], Meta(max_length=128)]
+    software: Word = ""
+    gpus: Annotated[tuple[Gpu, ...], Meta(max_length=64)] = ()
+
+
+class Offers(_Frame, tag=2):
+    """All that the worker shares now. A draining or paused worker offers nothing."""
+
+    engines: Annotated[list[EngineOffer], Meta(max_length=MAX_ENGINES)]
+
+
+class Events(_Frame, tag=3):
+    stream: StreamId
+    events: list[Event]
+
+
+class Received(_Frame, tag=4):
+    """So many more bytes of request bodies have arrived, which reopens the upload window."""
+
+    size: Count
+
+
+# From the relay.
+
+
+class Welcome(_Frame, tag=5):
+    version: int
+    software: Word = ""
+
+
+class Start(_Frame, tag=6):
+    """Begins a job. Its body, the client's own bytes, follows in pieces."""
+
+    stream: StreamId
+    dialect: Word
+    engine: int
+    model: Name
+    size: Count
+    #: The answer so far, which the engine is to continue.
+    continuation: str = ""
+    #: Replaces the body's limit on output tokens.
+    max_tokens: Count | None = None
+    #: The few client headers that may reach an engine.
+    headers: Annotated[dict[Word, Label], Meta(max_length=8)] = {}
+
+
+class Piece(_Frame, tag=7):
+    stream: StreamId
+    data: bytes
+
+
+class Cancel(_Frame, tag=8):
+    stream: StreamId
+
+
+class Credit(_Frame, tag=9):
+    stream: StreamId
+    amount: Count
+
+
+class Farewell(_Frame, tag=10):
+    """Why the relay is closing the link. After a final one, dialling again is of no use."""
+
+    reason: Name
+    final: bool = False
+
+
+class Leaving(_Frame, tag=11):
+    """The relay is draining: dial again, and keep this link until its jobs end."""
+
+
+Up = Beat | Hello | Offers | Events | Received
+Down = Beat | Welcome | Start | Piece | Cancel | Credit | Farewell | Leaving
+F = TypeVar("F")
+
+encode: Final = msgpack.Encoder().encode
+
+
+class _Tagged(Struct, array_like=True):
+    tag: int
+
+
+class Decoder(Generic[F]):
+    def __init__(self, frames: Any) -> None:
+        self._message = msgpack.Decoder(list[frames])
+        self._frame = msgpack.Decoder(frames)
+        self._tags = {frame.__struct_config__.tag for frame in get_args(frames)}
+
+    def __call__(self, message: bytes | str) -> list[F]:
+        if isinstance(message, str):
+            raise ProtocolError("a text message")
+        try:
+            try:
+                return self._message.decode(message)
+            except msgspec.ValidationError:  # a newer peer's frame, perhaps
+                frames = msgpack.decode(message, type=_FEW_FRAMES)
+                known = (f for f in frames if msgpack.decode(f, type=_Tagged).tag in self._tags)
+                return [self._frame.decode(frame) for frame in known]
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            raise ProtocolError("a malformed frame") from None
+
+
+_FEW_FRAMES: Final[Any] = Annotated[list[msgspec.Raw], Meta(max_length=2**15)]
+decode_up: Final = Decoder[Up](Up)
+decode_down: Final = Decoder[Down](Down)
