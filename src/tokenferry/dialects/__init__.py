@@ -1,0 +1,1 @@
+"""A subpackage per API: read and write its requests, streams, errors and model lists."""

@@ -1,0 +1,79 @@
+"""An engine's bytes cut into payloads, however the network divided them."""
+
+import codecs
+from typing import Final
+
+from tokenferry.turn.failure import Failure, Kind
+
+MAX_PAYLOAD: Final = 64 * 2**20
+
+
+def _check(size: int) -> None:
+    if size > MAX_PAYLOAD:
+        raise Failure(Kind.ENGINE_ERROR, "the engine sent a single event of more than 64 MiB")
+
+
+class Lines:
+    """NDJSON. Bytes are split, not text, since U+2028 and U+0085 are legal inside JSON strings."""
+
+    def __init__(self) -> None:
+        self._rest = bytearray()
+        self._after_cr = False
+
+    def _lines(self, data: bytes) -> list[bytes]:
+        if not data:
+            return []
+        if self._after_cr:
+            data = data.removeprefix(b"\n")
+        self._after_cr = data.endswith(b"\r")
+        lines = data.splitlines()
+        tail = lines.pop() if data and data[-1] not in b"\r\n" else b""
+        if lines and self._rest:
+            lines[0] = bytes(self._rest + lines[0])
+            self._rest.clear()
+        if tail:
+            self._rest += tail
+            _check(len(self._rest))
+        return lines
+
+    def feed(self, data: bytes) -> list[bytes]:
+        return [line for line in self._lines(data) if line and not line.isspace()]
+
+    def end(self) -> list[bytes]:
+        """What the stream's last bytes held, if they lacked a terminator."""
+        return self.feed(b"\n\n\n")
+
+
+class ServerSentEvents(Lines):
+    """Yields each event's data. Every API here repeats the event's name inside it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._data: list[bytes] = []
+        self._size = 0
+
+    def feed(self, data: bytes) -> list[bytes]:
+        payloads = []
+        for line in self._lines(data):
+            if not line:
+                if self._data:
+                    if payload := b"\n".join(self._data).strip():
+                        payloads.append(payload)
+                    self._data, self._size = [], 0
+            elif line.startswith((b"data:", codecs.BOM_UTF8 + b"data:")):
+                self._data.append(line.partition(b":")[2])
+                self._size += len(line)
+                _check(self._size)
+            elif line.startswith(b"error:"):  # older llama.cpp
+                payloads.append(b'{"error":%b}' % line[6:])
+        return payloads
+
+
+class WholeBody(Lines):
+    def feed(self, data: bytes) -> list[bytes]:
+        self._rest += data
+        _check(len(self._rest) // 8)  # a full batch of embeddings is one body
+        return []
+
+    def end(self) -> list[bytes]:
+        return [bytes(self._rest)]

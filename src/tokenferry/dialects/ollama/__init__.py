@@ -1,0 +1,36 @@
+"""Ollama's native API."""
+
+from tokenferry.dialects.dialect import Dialect, EngineSide
+from tokenferry.dialects.ollama import embeddings, request
+from tokenferry.dialects.ollama.reader import ChatReader, GenerateReader
+from tokenferry.dialects.ollama.writer import ChatWriter, GenerateWriter, error_body
+
+CHAT = Dialect(
+    ChatReader.dialect,
+    request.read_chat,
+    ChatWriter,
+    error_body,
+    EngineSide("/api/chat", request.write_chat, request.adopt_chat, ChatReader),
+)
+GENERATE = Dialect(
+    GenerateReader.dialect,
+    request.read_generate,
+    GenerateWriter,
+    error_body,
+    EngineSide("/api/generate", request.write_generate, request.adopt_generate, GenerateReader),
+)
+EMBED = Dialect(
+    embeddings.EmbedReader.dialect,
+    embeddings.read,
+    embeddings.EmbedWriter,
+    error_body,
+    EngineSide("/api/embed", embeddings.write, embeddings.adopt, embeddings.EmbedReader),
+)
+#: The older route: one prompt, and a vector that is not normalised.
+EMBEDDINGS = Dialect(
+    embeddings.OneReader.dialect,
+    embeddings.read_one,
+    embeddings.OneWriter,
+    error_body,
+    EngineSide("/api/embeddings", embeddings.write_one, embeddings.adopt, embeddings.OneReader),
+)

@@ -1,0 +1,110 @@
+"""Events written as Ollama's chat or generate replies."""
+
+from abc import abstractmethod
+from datetime import UTC, datetime
+
+from tokenferry.dialects.wire import HOLE, dumps, ndjson, present, template
+from tokenferry.dialects.writer import (
+    HeldCall,
+    StreamWriter,
+    all_extras,
+    extra_fields,
+    finished_arguments,
+)
+from tokenferry.turn.events import Done, Event, Extra, TextDelta, ThinkingDelta, Usage
+from tokenferry.turn.failure import Failure
+from tokenferry.turn.reply import Block, Reply, joined
+from tokenferry.turn.request import Json, Request
+
+
+def error_body(failure: Failure) -> Json:
+    return {"error": failure.message}
+
+
+def timestamp(unix_time: float) -> str:
+    return datetime.fromtimestamp(unix_time, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+class _Writer(StreamWriter):
+    content_type = "application/x-ndjson"
+
+    def __init__(self, request: Request, id: str, created: float) -> None:
+        super().__init__(request, id, created)
+        self._head = {"model": self.model, "created_at": timestamp(created)}
+        self._token = template(self._line(HOLE))
+        self._held = HeldCall()
+        self._calls = 0
+
+    @abstractmethod
+    def _content(self, text: object, thinking: str | None, calls: list[Json] | None) -> Json: ...
+
+    def _line(
+        self, text: object = "", thinking: str | None = None, call: Json | None = None
+    ) -> bytes:
+        content = self._content(text, thinking, [call] if call else None)
+        return ndjson(self._head | content | {"done": False})
+
+    def _call(self, call: Block, arguments: Json) -> Json:
+        self._calls += 1
+        function = {"index": self._calls - 1, "name": call.name, "arguments": arguments}
+        return {"id": call.id, "function": function}
+
+    def write(self, event: Event) -> bytes:
+        finished = self._held.step(event)
+        out = self._line(call=self._call(*finished)) if finished else b""
+        match event:
+            case TextDelta(text):
+                return out + self._token % dumps(text)
+            case ThinkingDelta(text):
+                return out + self._line(thinking=text)
+            case Extra():
+                line = self._head | self._content("", None, None) | {"done": False}
+                return out + ndjson(extra_fields(event) | line)
+            case Done():
+                return out + ndjson(self._last(event, self._content("", None, None)))
+        return out
+
+    def _last(self, done: Done, content: Json) -> Json:
+        usage = done.usage or Usage()
+        native = extra_fields(done.extra)
+        reason = self.options.get("load_only") or ("length" if done.reason == "length" else "stop")
+        # Clients divide by the durations, so an engine that gives none still needs some.
+        durations = {"prompt_eval_duration": done.wait_ns or 1, "eval_duration": done.write_ns or 1}
+        return (
+            {"total_duration": done.wait_ns + done.write_ns, "load_duration": 0, **durations}
+            | native
+            | self._head
+            | content
+            | {"done": True, "done_reason": reason}
+            | {"prompt_eval_count": usage.input, "eval_count": usage.output}
+        )
+
+    def fail(self, failure: Failure) -> bytes:
+        return ndjson(error_body(failure))
+
+    def keep_alive(self) -> bytes:
+        return self._line()  # NDJSON has no comments, and Ollama's Go client fails on blank lines
+
+    def whole(self, reply: Reply) -> Json:
+        blocks = reply.blocks
+        calls = [
+            self._call(block, arguments)
+            for block in blocks
+            if block.kind == "call"
+            and (arguments := finished_arguments(block, reply.done)) is not None
+        ]
+        text, thinking = joined(blocks, "text"), joined(blocks, "thinking")
+        content = self._content(text, thinking or None, calls or None)
+        return all_extras(blocks) | self._last(reply.done, content)
+
+
+class ChatWriter(_Writer):
+    def _content(self, text: object, thinking: str | None, calls: list[Json] | None) -> Json:
+        return {
+            "message": present(role="assistant", content=text, thinking=thinking, tool_calls=calls)
+        }
+
+
+class GenerateWriter(_Writer):
+    def _content(self, text: object, thinking: str | None, calls: list[Json] | None) -> Json:
+        return present(response=text, thinking=thinking)

@@ -1,0 +1,120 @@
+"""Embeddings, in both directions."""
+
+import base64
+import struct
+from typing import Any, Literal
+
+from msgspec import Struct, json
+
+from tokenferry.dialects.engine_errors import read_error
+from tokenferry.dialects.framing import WholeBody
+from tokenferry.dialects.reader import Reader
+from tokenferry.dialects.wire import (
+    TokenLimit,
+    pack_vector,
+    present,
+    read_inputs,
+    shaped,
+    sort_unread,
+    unpack_vector,
+)
+from tokenferry.dialects.writer import Writer
+from tokenferry.turn.events import Count, Usage, Vector
+from tokenferry.turn.failure import Failure, Kind, invalid, uncarried
+from tokenferry.turn.reply import Reply
+from tokenferry.turn.request import Json, Request
+
+
+class _Request(Struct):
+    input: str | list[Any]
+    model: str = ""
+    dimensions: TokenLimit | None = None
+    encoding_format: Literal["float", "base64"] | None = None
+
+
+def read(body: Json) -> Request:
+    fields = shaped(body, _Request)
+    request = Request(
+        operation="embed",
+        model=fields.model,
+        dimensions=fields.dimensions,
+        reply_options={"base64": fields.encoding_format == "base64"},
+    )
+    read_inputs(request, "input", fields.input)
+    if not request.inputs:
+        raise invalid("input", "must not be an empty list")
+    sort_unread(request, body, _Request)
+    for name in body.keys() & {"messages", "content"}:  # vLLM and llama.cpp read images from these
+        request.fetches.append(name)
+    return request
+
+
+def write(request: Request) -> Json:
+    return present(model=request.model, input=request.inputs, dimensions=request.dimensions)
+
+
+def adopt(body: Json, request: Request, continuation: str) -> Json:
+    body.pop("encoding_format", None)
+    return body | {"model": request.model}
+
+
+class VectorReader(Reader):
+    framing = WholeBody
+
+    def deliver(self, vectors: list[list[float]], tokens: int | None) -> None:
+        if len(vectors) != len(self.request.inputs):
+            counts = f"{len(vectors)} embeddings for {len(self.request.inputs)} inputs"
+            raise Failure(Kind.ENGINE_ERROR, f"the engine sent {counts}")
+        if (wanted := self.request.dimensions) and any(len(v) != wanted for v in vectors):
+            raise uncarried("dimensions", f"this engine gives {len(vectors[0])}")
+        self.events += (Vector(pack_vector(vector)) for vector in vectors)
+        self.finish("stop", Usage(tokens) if tokens else None)
+
+
+class _Item(Struct):
+    embedding: list[float]
+    index: int = 0
+
+
+class _Usage(Struct):
+    prompt_tokens: Count | None = None
+
+
+class _Reply(Struct):
+    data: list[_Item] = []
+    usage: _Usage | None = None
+    error: Any = None
+
+
+class EmbeddingReader(VectorReader):
+    dialect = "openai.embeddings"
+
+    def read(self, payload: bytes) -> None:
+        reply = json.decode(payload, type=_Reply)
+        if reply.error:
+            raise read_error(reply.error)
+        items = sorted(reply.data, key=lambda item: item.index)
+        self.deliver([i.embedding for i in items], reply.usage.prompt_tokens if reply.usage else 0)
+
+
+class EmbeddingWriter(Writer):
+    def whole(self, reply: Reply) -> Json:
+        tokens = (reply.done.usage or Usage()).input
+        return {
+            "object": "list",
+            "data": [
+                {"object": "embedding", "index": index, "embedding": self._values(vector)}
+                for index, vector in enumerate(reply.vectors)
+            ],
+            "model": self.model,
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+        }
+
+    def _values(self, vector: bytes) -> object:
+        values = unpack_vector(vector)
+        if not self.options["base64"]:
+            return values
+        try:
+            return base64.b64encode(struct.pack(f"<{len(values)}f", *values)).decode()
+        except OverflowError:
+            raise Failure(Kind.ENGINE_ERROR, "an embedding does not fit 32-bit floats") from None

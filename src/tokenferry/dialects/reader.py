@@ -1,0 +1,189 @@
+"""The common half of reading an engine's reply: bytes in, events out."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections import deque
+from typing import ClassVar
+
+import msgspec
+from msgspec import Struct
+
+from tokenferry.dialects.framing import Lines, ServerSentEvents, WholeBody
+from tokenferry.dialects.wire import dumps, object_arguments
+from tokenferry.turn.events import (
+    ArgumentsDelta,
+    CallStart,
+    Done,
+    Event,
+    Extra,
+    Reason,
+    TextDelta,
+    ThinkingDelta,
+    Usage,
+)
+from tokenferry.turn.failure import Failure, Kind
+from tokenferry.turn.request import Json, Request
+
+
+class _Call(Struct):
+    id: str = ""
+    name: str = ""
+    pieces: list[str] = []
+    sent: int = -1  # how many pieces have gone out, once its start has
+
+    def is_whole(self) -> bool:
+        ends_well = self.pieces and self.pieces[-1].rstrip()[-1:] in ("}", "")
+        text = "".join(self.pieces) if ends_well else ""
+        return bool(text.strip()) and object_arguments(text) is not None
+
+
+class CallQueue:
+    """Puts tool calls one after another, though an engine may interleave their fragments.
+
+    The first call streams as it comes. What follows it is held until its arguments are whole.
+    """
+
+    def __init__(self, out: list[Event]) -> None:
+        self._out = out
+        self._by_key: dict[object, _Call] = {}
+        self._ids: set[str] = set()
+        self.waiting: deque[_Call | Event] = deque()
+
+    def __bool__(self) -> bool:
+        return bool(self._by_key)
+
+    def add(self, key: object, id: str | None, name: str | None, arguments: str | None) -> None:
+        call = self._by_key.get(key)
+        if call is None or (id and call.id and id != call.id and name):
+            self._by_key[key] = call = _Call()
+            self.waiting.append(call)
+        call.id, call.name = call.id or id or "", call.name or name or ""
+        if arguments and (self.waiting or arguments.strip()):
+            call.pieces.append(arguments)
+            if call.sent >= 0 and not (self.waiting and self.waiting[0] is call):
+                if arguments.strip():
+                    raise Failure(Kind.ENGINE_ERROR, "the engine added to a finished tool call")
+                return
+        self.flush()
+
+    def hold(self, event: Event) -> None:
+        self.waiting.append(event)
+        self.flush()
+
+    def flush(self, *, ended: bool = False, cut: bool = False) -> None:
+        """`ended`: nothing more will come. `cut`: because of the token limit."""
+        while self.waiting:
+            head = self.waiting[0]
+            if not isinstance(head, _Call):
+                self._out.append(head)
+            elif head.name:
+                self._send(head)
+                if not ended and not (len(self.waiting) > 1 and head.is_whole()):
+                    return
+                if not "".join(head.pieces).strip() and not (cut and len(self.waiting) == 1):
+                    self._out.append(ArgumentsDelta("{}"))
+            elif not ended:
+                return
+            elif not cut:
+                raise Failure(Kind.ENGINE_ERROR, "the engine sent a tool call without a name")
+            self.waiting.popleft()
+
+    def _send(self, call: _Call) -> None:
+        if call.sent < 0:
+            fresh = call.id and call.id not in self._ids
+            id = call.id[:256] if fresh else f"call_{secrets.token_hex(12)}"
+            self._ids.add(id)
+            self._out.append(CallStart(id, call.name[:256]))
+            call.sent = 0
+        self._out += map(ArgumentsDelta, call.pieces[call.sent :])
+        call.sent = len(call.pieces)
+
+
+class Reader(ABC):
+    """One reply. It is finished only when its dialect's terminal event has arrived.
+
+    `feed` and `end` append to `events`, which the caller empties, and raise `Failure`. Events that
+    came before a failure are still there to be sent.
+    """
+
+    dialect: ClassVar[str]
+    framing: ClassVar[type[Lines]] = ServerSentEvents
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.events: list[Event] = []
+        self.finished = False
+        self.calls = CallQueue(self.events)
+        self._frames = self.framing()
+
+    def expect_whole(self) -> None:
+        """The engine ignored `stream` and is answering with one JSON object."""
+        if self.framing is ServerSentEvents:
+            self._frames = WholeBody()
+
+    def feed(self, data: bytes) -> None:
+        self._take(self._frames.feed(data))
+
+    def end(self) -> None:
+        """The engine's bytes have ended, cleanly or not."""
+        try:
+            self._take(self._frames.end())
+        except _Unreadable:
+            if isinstance(self._frames, WholeBody):
+                raise
+        if not self.finished:
+            self.closed()
+        if not self.finished:
+            raise Failure(Kind.ENGINE_DIED, "the engine stopped before the answer was finished")
+
+    def _take(self, payloads: list[bytes]) -> None:
+        try:
+            for payload in payloads:
+                if not self.finished:
+                    self.read(payload)
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            message = f"the engine's reply is not valid {self.dialect}: {error}"
+            raise _Unreadable(Kind.ENGINE_ERROR, message) from None
+
+    @abstractmethod
+    def read(self, payload: bytes) -> None:
+        """Handle one line, event or body."""
+
+    def closed(self) -> None:  # noqa: B027
+        """Call `finish` here if what has arrived is a whole answer without its terminal event."""
+
+    def emit(self, event: Event) -> None:
+        if self.calls.waiting:
+            self.calls.hold(event)
+        else:
+            self.events.append(event)
+
+    def say(self, thinking: str | None, text: str | None) -> None:
+        if thinking:
+            self.emit(ThinkingDelta(thinking))
+        if text:
+            self.emit(TextDelta(text))
+
+    def ride_along(self, fields: Json) -> None:
+        if fields:
+            self.emit(Extra(self.dialect, dumps(fields)))
+
+    def finish(
+        self,
+        reason: Reason,
+        usage: Usage | None,
+        *,
+        stop_sequence: str | None = None,
+        others: tuple[Reason, ...] = (),
+        extra: Json | None = None,
+    ) -> None:
+        self.calls.flush(ended=True, cut=reason == "length")
+        if reason in ("stop", "tool_calls"):  # Ollama and Gemini end a tool turn with "stop"
+            reason = "tool_calls" if self.calls else "stop"
+        rest = Extra(self.dialect, dumps(extra)) if extra else None
+        self.events.append(Done(reason, usage, stop_sequence, others, rest))
+        self.finished = True
+
+
+class _Unreadable(Failure):
+    pass

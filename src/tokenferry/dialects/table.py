@@ -1,0 +1,47 @@
+"""Every dialect by name, and the reading of a client's body that relay and worker share."""
+
+import re
+from typing import Final
+
+from tokenferry.dialects import ollama, openai
+from tokenferry.dialects.dialect import Dialect
+from tokenferry.dialects.wire import dumps, parse_body
+from tokenferry.turn.failure import Failure, Kind, invalid
+from tokenferry.turn.request import Image, Json, Request
+
+DIALECTS: Final = {
+    dialect.name: dialect
+    for dialect in (
+        openai.CHAT,
+        openai.COMPLETIONS,
+        openai.EMBEDDINGS,
+        openai.RERANK,
+        ollama.CHAT,
+        ollama.GENERATE,
+        ollama.EMBED,
+        ollama.EMBEDDINGS,
+    )
+}
+_REMOTE_REFERENCE: Final = re.compile(rb'"\$ref":"(?:[a-zA-Z][\w+.-]*:|/)')
+
+
+def read_request(dialect: Dialect, body: bytes) -> tuple[Json, Request]:
+    """Return the body as JSON and in neutral form, or raise the `Failure` that names its fault."""
+    fields = parse_body(body)
+    try:
+        request = dialect.read(fields)
+        if request.tools and _REMOTE_REFERENCE.search(dumps(request.tools)):
+            request.fetches.append("$ref in tools")
+        if request.format and _REMOTE_REFERENCE.search(dumps(request.format)):
+            request.fetches.append("$ref in the answer's schema")
+    except RecursionError:
+        raise Failure(Kind.BAD_REQUEST, "the request's JSON is nested too deeply") from None
+    if any(isinstance(part, Image) and part.url for part in request.parts()):
+        request.fetches.append("image URL")
+    if (
+        request.tool_choice == "required"
+        and not request.native_only
+        and not request.offered_tools()
+    ):
+        raise invalid("tool_choice", "asks for a tool that is not among the request's functions")
+    return fields, request

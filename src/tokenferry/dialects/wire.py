@@ -1,0 +1,166 @@
+"""JSON as it arrives and leaves, shared by every dialect."""
+
+import codecs
+import struct
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Annotated, Any, Final, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct, json
+
+from tokenferry.turn.failure import Failure, Kind, invalid
+from tokenferry.turn.request import Json, Request
+
+T = TypeVar("T")
+TokenLimit = Annotated[int, Meta(ge=1, le=2**31)]
+#: Ollama and llama.cpp take a negative limit to mean none.
+LooseTokenLimit = Annotated[int, Meta(le=2**31)]
+Stops = Annotated[list[Annotated[str, Meta(max_length=1000)]], Meta(max_length=256)]
+MAX_INPUTS: Final = 16384
+
+dumps: Final = json.Encoder().encode
+
+
+def parse_body(body: bytes) -> Json:
+    """A request's body is JSON whatever its content type says, as it is for Ollama."""
+    if not body or body.isspace():
+        raise Failure(Kind.BAD_REQUEST, "the request has no body; send a JSON object")
+    try:
+        value = json.decode(body.removeprefix(codecs.BOM_UTF8))
+    except RecursionError:
+        raise Failure(Kind.BAD_REQUEST, "the request's JSON is nested too deeply") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        message = f"the request's body is not valid UTF-8 JSON: {error}"
+        raise Failure(Kind.BAD_REQUEST, message) from None
+    if not isinstance(value, dict):
+        raise Failure(Kind.BAD_REQUEST, "the request's body must be a JSON object")
+    return value
+
+
+def shaped(value: object, shape: type[T], field: str = "") -> T:
+    """Check part of a request, naming the field at fault."""
+    try:
+        return msgspec.convert(value, shape, strict=False)
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).partition(" - at `$")
+        if where := (field + path.rstrip("`")).lstrip("."):
+            raise invalid(where, f"is not valid: {problem}") from None
+        raise Failure(Kind.BAD_REQUEST, f"the request is not valid: {problem}") from None
+
+
+@cache
+def _names(shape: type[Struct]) -> frozenset[str]:
+    return frozenset(shape.__struct_encode_fields__)
+
+
+def sort_unread(
+    request: Request,
+    body: Json,
+    shape: type[Struct],
+    meaningful: Iterable[str] = (),
+    prefix: str = "",
+) -> None:
+    """File the fields that `shape` does not read as ones that change the answer, or as hints."""
+    known = _names(shape)
+    for name, value in body.items():
+        if name not in known and value:
+            (request.native_only if name in meaningful else request.hints).append(prefix + name)
+
+
+def keep_native(request: Request, field: str, value: object) -> None:
+    """Note a part that the vocabulary lacks, and whether it points an engine at a URL or file."""
+    request.native_only.append(field)
+    if _points_elsewhere(value):
+        request.fetches.append(field)
+
+
+def _points_elsewhere(value: object) -> bool:
+    stack: list[tuple[str, object]] = [("", value)]
+    while stack:
+        key, value = stack.pop()
+        if isinstance(value, dict):
+            stack += value.items()
+        elif isinstance(value, list):
+            stack += ((key, item) for item in value)
+        elif isinstance(value, str):
+            pointer = key.lower().endswith(("url", "uri", "file_id", "path"))
+            if (pointer and not value.startswith("data:")) or (
+                key != "text" and "://" in value[:16]
+            ):
+                return True
+    return False
+
+
+def present(**fields: Any) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def numbers(source: Struct, names: Mapping[str, str]) -> dict[str, float]:
+    """Sampling settings read from `source`. `names` maps the neutral name to the dialect's."""
+    values = {neutral: getattr(source, own) for neutral, own in names.items()}
+    return present(**values)
+
+
+def write_sampling(request: Request, names: Mapping[str, str]) -> Json:
+    """The sampling settings that an engine has names for. The others are reported as dropped."""
+    request.dropped += (name for name in request.sampling if name not in names)
+    return {names[name]: value for name, value in request.sampling.items() if name in names}
+
+
+def object_arguments(text: str) -> Json | None:
+    try:
+        value = json.decode(text or "{}")
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def replayed_arguments(text: str) -> Json:
+    """A past call's arguments for an API that wants an object, even if the model garbled them."""
+    arguments = object_arguments(text)
+    return {"invalid_json": text} if arguments is None else arguments
+
+
+def arguments_text(arguments: object) -> str:
+    if not arguments:
+        return "{}"
+    return arguments if isinstance(arguments, str) else dumps(arguments).decode()
+
+
+def pack_vector(values: list[float]) -> bytes:
+    return struct.pack(f"<{len(values)}d", *values)
+
+
+def unpack_vector(data: bytes) -> tuple[float, ...]:
+    return struct.unpack_from(f"<{len(data) // 8}d", data)
+
+
+def read_inputs(request: Request, field: str, value: str | list[Any]) -> None:
+    """What to embed. Token ids mean something only to an engine of the client's dialect."""
+    items = [value] if isinstance(value, str) or (value and isinstance(value[0], int)) else value
+    if len(items) > MAX_INPUTS:
+        raise invalid(field, f"has more than {MAX_INPUTS} entries")
+    if not all(isinstance(item, str) for item in items):
+        keep_native(request, f"{field} (not plain text)", items)
+    request.inputs = [item if isinstance(item, str) else "" for item in items]
+
+
+def sse(data: object, event: str = "") -> bytes:
+    head = b"event: %b\n" % event.encode() if event else b""
+    return b"%bdata: %b\n\n" % (head, dumps(data))
+
+
+def ndjson(data: object) -> bytes:
+    return dumps(data) + b"\n"
+
+
+HOLE: Final = msgspec.Raw(b"\0")  # no encoded string holds a bare NUL
+
+
+def template(framed: bytes) -> bytes:
+    """Turn a chunk with `HOLE`s in it into a `%` template.
+
+    A token is then one string encoded and one substitution, in place of a nest of dicts.
+    """
+    return framed.replace(b"%", b"%%").replace(b"\0", b"%b")
