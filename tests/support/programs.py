@@ -1,0 +1,98 @@
+"""Real programs for tests and benchmarks, installed into the user's cache on first use."""
+
+import asyncio
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import platformdirs
+
+CACHE = platformdirs.user_cache_path("tokenferry-tests")
+
+# A prefix each: beside llama.cpp, Ollama loads the wrong libggml and crashes.
+_CONDA = {
+    "ollama": ("ollama", "==0.24.0", "cpu*"),
+    "llama-server": ("llama.cpp", "==9222", "cpu*"),
+    "nginx": ("nginx", "1.31.*", "*"),
+    "valkey-server": ("valkey-server", "9.*", "*"),
+    "node": ("nodejs", "22.*", "*"),
+}
+_NPM = {
+    "codex": ("@openai/codex", "0.177.3"),
+    "claude": ("@anthropic-ai/claude-code", "2.1.358"),
+    "gemini": ("@google/gemini-cli", "0.72.0"),
+}
+
+
+def cached(name: str, build: Callable[[Path], object]) -> Path:
+    """A folder that `build` has filled, once, however many processes ask at the same time.
+
+    It is built in place and marked afterwards, because conda packages cannot be moved.
+    """
+    folder = CACHE / name
+    mark = folder / ".complete"
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with open(CACHE / f"{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not mark.exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            build(folder)
+            mark.touch()
+    return folder
+
+
+def run(argv: Sequence[str | Path], env: Mapping[str, str] | None = None) -> str:
+    """A command's standard output. If it fails, the exception quotes all that it said."""
+    done = subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{argv} exited with {done.returncode}:\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+def program(name: str) -> Path:
+    package, version, build = _CONDA[name]
+    spec = f"{package} {version} {build}"
+    # A process of its own keeps rattler's asyncio loop away from the caller's Trio.
+    prefix = cached(
+        f"{package}-{version.strip('=.*')}",
+        lambda folder: run([sys.executable, "-P", __file__, spec, folder]),
+    )
+    return prefix / "bin" / name
+
+
+def agent(name: str) -> Path:
+    """A coding agent's command. It finds its own node, whatever the caller's PATH."""
+    package, version = _NPM[name]
+    node = program("node").parent
+
+    def build(folder: Path) -> None:
+        path = f"{node}{os.pathsep}{os.environ['PATH']}"
+        install = [node / "npm", "install", "--no-audit", "--no-fund", "--prefix", folder]
+        run([*install, f"{package}@{version}"], os.environ | {"PATH": path})
+        target = folder / "node_modules" / ".bin" / name
+        (folder / name).write_text(f'#!/bin/sh\nPATH="{node}:$PATH" exec "{target}" "$@"\n')
+        (folder / name).chmod(0o755)
+        with tempfile.TemporaryDirectory() as home:
+            said = run([folder / name, "--version"], {"HOME": home, "PATH": os.defpath})
+        if version not in said:
+            raise RuntimeError(f"{name} --version said {said!r}, not {version}")
+
+    return cached(f"{name}-{version}", build) / name
+
+
+async def _install(spec: str, prefix: str) -> None:
+    import rattler
+
+    machine = rattler.VirtualPackage.detect()
+    records = await rattler.solve(["conda-forge"], [spec], virtual_packages=machine)
+    await rattler.install(records, prefix, show_progress=False)
+
+
+if __name__ == "__main__":
+    asyncio.run(_install(*sys.argv[1:]))

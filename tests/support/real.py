@@ -1,0 +1,213 @@
+"""Real engines serving real models on loopback, for tests and benchmarks."""
+
+import hashlib
+import json
+import os
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx2
+import psutil
+import pytest
+
+from tests.support.programs import cached, program
+
+SOURCES = {
+    "smol": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "smol360": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+}
+
+# Ollama grants "tools" to a template that reads .Tools, and "thinking" to one that puts .Thinking
+# between two tags. The last assistant turn is not closed, so the model continues it.
+OPEN_TEMPLATE = """\
+{{- if .Tools }}<|im_start|>system
+You can use these tools:
+{{ range .Tools }}{{ . }}
+{{ end }}To use one, write <tool_call>{"name": NAME, "arguments": OBJECT}</tool_call><|im_end|>
+{{ end }}
+{{- range $at, $turn := .Messages }}
+{{- $closing := eq (len (slice $.Messages $at)) 1 }}
+{{- if eq .Role "assistant" }}<|im_start|>assistant
+{{ if .Thinking }}<think>{{ .Thinking }}</think>{{ end }}{{ .Content }}
+{{- if .ToolCalls }}{{ range .ToolCalls }}<tool_call>{"name": "{{ .Function.Name }}", \
+"arguments": {{ .Function.Arguments }}}</tool_call>{{ end }}{{ end }}
+{{- if not $closing }}<|im_end|>
+{{ end }}
+{{- else }}<|im_start|>{{ if eq .Role "tool" }}user{{ else }}{{ .Role }}{{ end }}
+{{ .Content }}<|im_end|>
+{{ if $closing }}<|im_start|>assistant
+{{ end }}
+{{- end }}
+{{- end }}"""
+
+
+@dataclass
+class Server:
+    url: str
+    process: subprocess.Popen[bytes]
+    log: Path
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def _answers(url: str) -> bool:
+    try:
+        return httpx2.get(url, trust_env=False).is_success
+    except httpx2.TransportError:
+        return False
+
+
+@contextmanager
+def serving(
+    argv: Sequence[str | Path], port: int, ready_path: str, env: Mapping[str, str] | None = None
+) -> Iterator[Server]:
+    """Run a server with a throwaway HOME, from when `ready_path` answers until the block ends."""
+    with tempfile.TemporaryDirectory() as home, open(Path(home, "log"), "wb") as log:
+        process = subprocess.Popen(
+            argv,
+            env={"HOME": home, "PATH": os.defpath, **(env or {})},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        )
+        server = Server(f"http://127.0.0.1:{port}", process, Path(log.name))
+        try:
+            deadline = time.monotonic() + 180
+            while not _answers(server.url + ready_path):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    said = server.log.read_text(errors="replace")[-4000:]
+                    raise RuntimeError(f"{argv[0]} did not start:\n{said}")
+                time.sleep(0.05)
+            yield server
+        finally:
+            if process.poll() is None:
+                for child in psutil.Process(process.pid).children(recursive=True):
+                    with suppress(psutil.NoSuchProcess):
+                        child.kill()
+                process.kill()
+            process.wait()
+
+
+def weights(name: str) -> Path:
+    """The model's folder in the Hugging Face cache."""
+    from huggingface_hub import snapshot_download
+
+    wanted = ["*.json", "model.safetensors"]
+    return Path(snapshot_download(SOURCES[name], allow_patterns=wanted, ignore_patterns="onnx/*"))
+
+
+@contextmanager
+def _ollama(store: Path, env: Mapping[str, str] | None = None, port: int = 0) -> Iterator[Server]:
+    port = port or free_port()
+    settings = {
+        "OLLAMA_HOST": f"127.0.0.1:{port}",
+        "OLLAMA_MODELS": str(store),
+        "OLLAMA_NO_CLOUD": "1",
+        **(env or {}),
+    }
+    with serving([program("ollama"), "serve"], port, "/api/version", settings) as server:
+        yield server
+
+
+def _create(server: Server, name: str, source: str, **more: Any) -> None:
+    """Import through the API, since `ollama create` does not know MiniLM's architecture."""
+    folder = weights(source)
+    files = {}
+    with httpx2.Client(base_url=server.url, timeout=None, trust_env=False) as client:
+        for path in [*folder.glob("*.json"), *folder.glob("1_*/*"), folder / "model.safetensors"]:
+            data = path.read_bytes()
+            digest = f"sha256:{hashlib.sha256(data).hexdigest()}"
+            client.post(f"/api/blobs/{digest}", content=data).raise_for_status()
+            files[path.relative_to(folder).as_posix()] = digest
+        # One thread gives the same answer on every machine, and leaves cores for the tests.
+        body = {"model": name, "files": files, "parameters": {"num_thread": 1}, "stream": False}
+        reply = client.post("/api/create", json=body | more)
+        if not reply.is_success:
+            raise RuntimeError(f"Ollama could not import {name}: {reply.text}")
+
+
+def _store(*names: str) -> Path:
+    """An Ollama store that holds these models. Its name changes with the template."""
+    recipes = {
+        "smol": {"source": "smol", "quantize": "q8_0"},
+        "smol-open": {"source": "smol", "quantize": "q8_0", "template": OPEN_TEMPLATE},
+        "smol360": {"source": "smol360", "quantize": "q8_0"},
+        "minilm": {"source": "minilm"},
+    }
+    chosen = {name: recipes[name] for name in names}
+
+    def build(folder: Path) -> None:
+        with _ollama(folder) as server:
+            for name, recipe in chosen.items():
+                _create(server, name, **recipe)
+
+    return cached(f"models-{hashlib.sha256(json.dumps(chosen).encode()).hexdigest()[:12]}", build)
+
+
+_USUAL = ("smol", "smol-open", "minilm")
+
+
+def gguf(name: str) -> Path:
+    """The very file that Ollama serves, so that the two engines can be compared."""
+    store = _store(*_USUAL) if name in _USUAL else _store(name)
+    [manifest] = store.glob(f"manifests/*/library/{name}/latest")
+    layers = json.loads(manifest.read_bytes())["layers"]
+    [digest] = (layer["digest"] for layer in layers if layer["mediaType"].endswith(".model"))
+    return store / "blobs" / digest.replace(":", "-")
+
+
+@contextmanager
+def ollama_server(*, env: Mapping[str, str] | None = None, port: int = 0) -> Iterator[Server]:
+    """Ollama with "smol", "smol-open" and "minilm". A test may create and delete models freely."""
+    store = _store(*_USUAL)
+    with tempfile.TemporaryDirectory(dir=store.parent, prefix="store-") as copy:
+        for path in filter(Path.is_file, store.rglob("*")):
+            twin = copy / path.relative_to(store)
+            twin.parent.mkdir(parents=True, exist_ok=True)
+            if path.parent.name == "blobs":  # large, and never rewritten
+                twin.hardlink_to(path)
+            else:
+                twin.write_bytes(path.read_bytes())
+        with _ollama(Path(copy), env, port) as server:
+            yield server
+
+
+@contextmanager
+def llama_server(model: str = "smol", *extra_args: str, port: int = 0) -> Iterator[Server]:
+    """llama-server with one model. Of a repeated flag it takes the last, so `extra_args` win."""
+    port = port or free_port()
+    argv = [program("llama-server"), "-m", gguf(model), "-a", model, "--port", str(port)]
+    argv += "--offline --metrics --host 127.0.0.1 -t 1 -c 4096 -np 2".split()
+    if model == "minilm":
+        argv.append("--embeddings")
+    with serving([*argv, *extra_args], port, "/health") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def ollama_engine() -> Iterator[Server]:
+    with ollama_server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def llama_engine() -> Iterator[Server]:
+    with llama_server("smol") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def llama_embedder() -> Iterator[Server]:
+    with llama_server("minilm") as server:
+        yield server
