@@ -51,6 +51,7 @@ class ServerSentEvents(Lines):
         super().__init__()
         self._data: list[bytes] = []
         self._size = 0
+        self._bare = False
 
     def feed(self, data: bytes) -> list[bytes]:
         payloads = []
@@ -59,13 +60,18 @@ class ServerSentEvents(Lines):
                 if self._data:
                     if payload := b"\n".join(self._data).strip():
                         payloads.append(payload)
-                    self._data, self._size = [], 0
+                    self._data, self._size, self._bare = [], 0, False
             elif line.startswith((b"data:", codecs.BOM_UTF8 + b"data:")):
                 self._data.append(line.partition(b":")[2])
                 self._size += len(line)
                 _check(self._size)
             elif line.startswith(b"error:"):  # older llama.cpp
                 payloads.append(b'{"error":%b}' % line[6:])
+            elif self._bare or line.startswith(b"{"):  # Gemini breaks off with an unframed error
+                self._bare = True
+                self._data.append(line)
+                self._size += len(line)
+                _check(self._size)
         return payloads
 
 

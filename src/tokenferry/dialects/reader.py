@@ -30,10 +30,14 @@ class _Call(Struct):
     name: str = ""
     pieces: list[str] = []
     sent: int = -1  # how many pieces have gone out, once its start has
+    parses: int = 0
 
     def is_whole(self) -> bool:
-        ends_well = self.pieces and self.pieces[-1].rstrip()[-1:] in ("}", "")
-        text = "".join(self.pieces) if ends_well else ""
+        """Gives up after a few tries, which only delays what follows, to keep the work linear."""
+        if self.parses >= 16 or not (self.pieces and self.pieces[-1].rstrip()[-1:] in ("}", "")):
+            return False
+        self.parses += 1
+        text = "".join(self.pieces)
         return bool(text.strip()) and object_arguments(text) is not None
 
 
@@ -51,6 +55,9 @@ class CallQueue:
 
     def __bool__(self) -> bool:
         return bool(self._by_key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._by_key
 
     def add(self, key: object, id: str | None, name: str | None, arguments: str | None) -> None:
         call = self._by_key.get(key)

@@ -1,6 +1,8 @@
 """JSON as it arrives and leaves, shared by every dialect."""
 
 import codecs
+import hashlib
+import re
 import struct
 from collections.abc import Iterable, Mapping
 from functools import cache
@@ -9,8 +11,8 @@ from typing import Annotated, Any, Final, TypeVar
 import msgspec
 from msgspec import Meta, Struct, json
 
-from tokenferry.turn.failure import Failure, Kind, invalid
-from tokenferry.turn.request import Json, Request
+from tokenferry.turn.failure import Failure, Kind, invalid, uncarried
+from tokenferry.turn.request import Image, Json, Part, Request
 
 T = TypeVar("T")
 TokenLimit = Annotated[int, Meta(ge=1, le=2**31)]
@@ -18,6 +20,9 @@ TokenLimit = Annotated[int, Meta(ge=1, le=2**31)]
 LooseTokenLimit = Annotated[int, Meta(le=2**31)]
 Stops = Annotated[list[Annotated[str, Meta(max_length=1000)]], Meta(max_length=256)]
 MAX_INPUTS: Final = 16384
+#: Far enough below Python's recursion limit that whatever was read can be walked and written.
+MAX_DEPTH: Final = 128
+_UNSAFE: Final = re.compile(r"[^a-zA-Z0-9_-]")
 
 dumps: Final = json.Encoder().encode
 
@@ -35,14 +40,53 @@ def parse_body(body: bytes) -> Json:
         raise Failure(Kind.BAD_REQUEST, message) from None
     if not isinstance(value, dict):
         raise Failure(Kind.BAD_REQUEST, "the request's body must be a JSON object")
+    if _too_deep(value):
+        raise Failure(Kind.BAD_REQUEST, "the request's JSON is nested too deeply")
     return value
+
+
+def _too_deep(value: Json) -> bool:
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH):
+        level = [
+            inner
+            for outer in level
+            for inner in (outer.values() if type(outer) is dict else outer)
+            if type(inner) is dict or type(inner) is list
+        ]
+        if not level:
+            return False
+    return True
+
+
+def objects(value: object) -> list[Json]:
+    """The objects in a raw list. `shaped` is lax, so what passed it need not be a list at all."""
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def section(fields: Json, name: str) -> Json:
+    value = fields.get(name)
+    return value if isinstance(value, dict) else {}
+
+
+def safe_name(name: str, salt: str = "") -> str:
+    """A tool's name or a call's id in the 64 plain characters that hosted APIs allow."""
+    if not salt and 0 < len(name) <= 64 and not _UNSAFE.search(name):
+        return name
+    digest = hashlib.sha256(f"{salt}\0{name}".encode()).hexdigest()
+    return f"{_UNSAFE.sub('_', name[-51:])}_{digest[:12]}"
+
+
+def remove(request: Request, body: Json, names: Iterable[str]) -> None:
+    """Take out fields that no engine may see, and report those that asked for something."""
+    request.dropped += [name for name in names if body.pop(name, None)]
 
 
 def shaped(value: object, shape: type[T], field: str = "") -> T:
     """Check part of a request, naming the field at fault."""
     try:
         return msgspec.convert(value, shape, strict=False)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, OverflowError) as error:
         problem, _, path = str(error).partition(" - at `$")
         if where := (field + path.rstrip("`")).lstrip("."):
             raise invalid(where, f"is not valid: {problem}") from None
@@ -84,7 +128,7 @@ def _points_elsewhere(value: object) -> bool:
         elif isinstance(value, list):
             stack += ((key, item) for item in value)
         elif isinstance(value, str):
-            pointer = key.lower().endswith(("url", "uri", "file_id", "path"))
+            pointer = key.lower().endswith(("url", "uri", "file_id", "container_id", "path"))
             if (pointer and not value.startswith("data:")) or (
                 key != "text" and "://" in value[:16]
             ):
@@ -108,12 +152,17 @@ def write_sampling(request: Request, names: Mapping[str, str]) -> Json:
     return {names[name]: value for name, value in request.sampling.items() if name in names}
 
 
+def refuse_assistant_images(parts: Iterable[Part]) -> None:
+    if any(isinstance(part, Image) for part in parts):
+        raise uncarried("an assistant's image", "this engine takes images only from the user")
+
+
 def object_arguments(text: str) -> Json | None:
     try:
         value = json.decode(text or "{}")
     except (msgspec.DecodeError, RecursionError):
         return None
-    return value if isinstance(value, dict) else None
+    return value if isinstance(value, dict) and not _too_deep(value) else None
 
 
 def replayed_arguments(text: str) -> Json:

@@ -1,11 +1,20 @@
 """The common half of writing a client's reply: events in, bytes out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
 from tokenferry.dialects.wire import object_arguments
-from tokenferry.turn.events import ArgumentsDelta, CallStart, Done, Event, Extra
+from tokenferry.turn.events import (
+    ArgumentsDelta,
+    CallStart,
+    Done,
+    Event,
+    Extra,
+    Signature,
+    TextDelta,
+    ThinkingDelta,
+)
 from tokenferry.turn.failure import Failure, Kind
 from tokenferry.turn.reply import Block, Reply
 from tokenferry.turn.request import Json, Request
@@ -79,6 +88,23 @@ def all_extras(blocks: Iterable[Block]) -> Json:
     return fields
 
 
+def replay(reply: Reply) -> Iterator[Event]:
+    """A reply's content as events again, so that one piece of code shapes it streamed or whole."""
+    for block in reply.blocks:
+        if block.kind == "call":
+            yield CallStart(block.id, block.name)
+            yield ArgumentsDelta(block.text)
+        elif block.kind == "extra":
+            yield Extra("", block.data)
+        elif block.kind == "text":
+            yield TextDelta(block.text)
+        else:
+            if block.pieces:
+                yield ThinkingDelta(block.text)
+            if block.data:
+                yield Signature("", block.data)
+
+
 def finished_arguments(call: Block, done: Done | None) -> Json | None:
     """A call's arguments for a dialect that wants an object; None if the token limit cut them."""
     cut = done is not None and done.reason == "length"
@@ -99,11 +125,13 @@ class HeldCall:
         """Return the call that `event` completes, with its arguments."""
         call = self._call
         if isinstance(event, ArgumentsDelta):
-            assert call is not None
+            if call is None:
+                raise Failure(Kind.ENGINE_ERROR, "the worker sent arguments outside a tool call")
             call.pieces.append(event.text)
             return None
-        starts = isinstance(event, CallStart)
-        self._call = Block("call", id=event.id, name=event.name) if starts else None  # type: ignore[union-attr]
+        self._call = None
+        if isinstance(event, CallStart):
+            self._call = Block("call", id=event.id, name=event.name)
         if call is None:
             return None
         arguments = finished_arguments(call, event if isinstance(event, Done) else None)

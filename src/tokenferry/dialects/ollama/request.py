@@ -17,13 +17,15 @@ from tokenferry.dialects.wire import (
     Stops,
     arguments_text,
     numbers,
+    objects,
     present,
     replayed_arguments,
+    section,
     shaped,
     sort_unread,
     write_sampling,
 )
-from tokenferry.turn.failure import invalid, uncarried
+from tokenferry.turn.failure import Failure, Kind, invalid, uncarried
 from tokenferry.turn.history import arrange, pair_results, result_text, split_results, text_of
 from tokenferry.turn.images import read_image
 from tokenferry.turn.request import (
@@ -205,7 +207,7 @@ def _write_common(request: Request) -> Json:
 
 
 def _adopt_common(body: Json, request: Request) -> Json:
-    options = (body.get("options") or {}) | present(
+    options = section(body, "options") | present(
         num_predict=request.max_tokens, stop=request.stop or None
     )
     if request.thinking is None:
@@ -271,11 +273,11 @@ def _forced_call_schema(request: Request) -> Json:
     shared: Json = {}
     for tool in request.offered_tools():
         schema = dict(tool.schema)
-        for section in ("$defs", "definitions"):  # references start from the document's root
-            if isinstance(definitions := schema.pop(section, None), dict):
-                held = shared.setdefault(section, {})
+        for key in ("$defs", "definitions"):  # references start from the document's root
+            if isinstance(definitions := schema.pop(key, None), dict):
+                held = shared.setdefault(key, {})
                 if any(held.get(name, each) != each for name, each in definitions.items()):
-                    raise uncarried("tool_choice", f"two tools' schemas clash in `{section}`")
+                    raise uncarried("tool_choice", f"two tools' schemas clash in `{key}`")
                 held |= definitions
         properties = {"name": {"const": tool.name}, "arguments": schema}
         shapes.append({"type": "object", "properties": properties, "required": list(properties)})
@@ -291,10 +293,13 @@ def write_generate(request: Request) -> Json:
 
 
 def adopt_chat(body: Json, request: Request, continuation: str) -> Json:
-    if _needs_mending(body.get("messages") or []):
+    body["messages"] = messages = objects(body.get("messages"))
+    if not messages or _needs_mending(messages):
         body["messages"] = _write_messages(request)
     elif continuation:
-        continue_messages(body["messages"], continuation)
+        continue_messages(messages, continuation)
+    if request.dropped:  # Ollama would offer a hosted tool as a function without a name
+        body["tools"] = [tool for tool in objects(body.get("tools")) if section(tool, "function")]
     return _adopt_common(body, request)
 
 
@@ -305,7 +310,7 @@ def _needs_mending(messages: list[Json]) -> bool:
         or not all(map(_is_plain_base64, message.get("images") or ()))
         or any(
             isinstance(call["function"].get("arguments"), str)
-            for call in message.get("tool_calls") or ()
+            for call in objects(message.get("tool_calls"))
         )
         for message in messages
     )
@@ -317,7 +322,9 @@ def _is_plain_base64(image: str) -> bool:
 
 def adopt_generate(body: Json, request: Request, continuation: str) -> Json:
     if continuation:
+        if request.prompt is None:
+            raise Failure(Kind.DECLINED, "/api/generate cannot continue an answer unless it is raw")
         body["prompt"] = request.prompt
     if body.get("images") and request.messages:
-        body["images"] = _write_content("user", request.messages[-1].parts)["images"]
+        body["images"] = _write_content("user", request.messages[-1].parts).get("images")
     return _adopt_common(body, request)

@@ -11,7 +11,16 @@ from tokenferry.dialects.openai.common import (
     read_generation,
     write_generation,
 )
-from tokenferry.dialects.wire import arguments_text, keep_native, present, shaped, sort_unread
+from tokenferry.dialects.wire import (
+    arguments_text,
+    keep_native,
+    objects,
+    present,
+    refuse_assistant_images,
+    section,
+    shaped,
+    sort_unread,
+)
 from tokenferry.turn.failure import invalid
 from tokenferry.turn.history import arrange, pair_results, result_text, split_results, text_of
 from tokenferry.turn.images import image_url, read_image
@@ -172,6 +181,8 @@ def _read_message(request: Request, message: _Message, field: str) -> Message:
     role = read_role(message.role, f"{field}.role")
     if message.role.lower() == "tool":
         return Message(role, [ToolResult(message.tool_call_id or "", content, message.name or "")])
+    if message.tool_calls and role != "assistant":
+        raise invalid(f"{field}.tool_calls", "belongs in an assistant message")
     if message.name:
         request.hints.append("messages.name")
     thinking = message.reasoning_content or message.reasoning
@@ -254,6 +265,7 @@ def _write_part(part: Text | Image) -> Json:
 
 
 def _write_assistant(parts: list[Part]) -> Json:
+    refuse_assistant_images(parts)
     calls = [
         {"id": p.id, "type": "function", "function": {"name": p.name, "arguments": p.arguments}}
         for p in parts
@@ -276,11 +288,15 @@ def adopt(body: Json, request: Request, continuation: str) -> Json:
         continue_messages(messages, continuation)
     if request.thinking is None:
         body.pop("reasoning_effort", None)
+        section(body, "chat_template_kwargs").pop("enable_thinking", None)
     if body.pop("web_search_options", None) is not None:
         request.dropped.append("web_search_options")
-    if tools := body.pop("tools", None):
-        kept = [tool for tool in tools if tool.get("function") or tool.get("type") == "custom"]
-        body |= present(tools=kept or None)
+    tools = objects(body.pop("tools", None))
+    if kept := [t for t in tools if section(t, "function") or t.get("type") == "custom"]:
+        body["tools"] = kept
+    else:  # OpenAI and vLLM refuse these without tools
+        body.pop("tool_choice", None)
+        body.pop("parallel_tool_calls", None)
     return adopt_generation(body, request)
 
 
@@ -305,8 +321,8 @@ def _needs_mending(messages: list[Json]) -> bool:
             return True
         if role == "tool" and not message.get("tool_call_id"):
             return True
-        for call in message.get("tool_calls") or ():
-            arguments = (call.get("function") or {}).get("arguments")
+        for call in objects(message.get("tool_calls")):
+            arguments = section(call, "function").get("arguments")
             if not (call.get("id") and arguments and isinstance(arguments, str)):
                 return True
         for part in content if isinstance(content, list) else ():
@@ -322,4 +338,5 @@ def _is_plain_url(image: str | Json) -> bool:
     if not url.startswith("data:"):
         return "://" in url[:16]
     data = url.find(",")
-    return url.startswith("data:image/") and all(url.find(c, data) < 0 for c in "-_\n")
+    padded = (len(url) - data - 1) % 4 == 0
+    return padded and url.startswith("data:image/") and all(url.find(c, data) < 0 for c in "-_\n")

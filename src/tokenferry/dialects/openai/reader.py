@@ -68,6 +68,7 @@ class _Chunk(Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None
+    message: Any = None  # older vLLM does not wrap an error
 
 
 _decode: Final = json.Decoder(_Chunk).decode
@@ -80,7 +81,8 @@ class ChatReader(Reader):
         super().__init__(request)
         self._choice = 0
         self._queues = {0: self.calls}
-        self._call_key = 0
+        self._call_key: int | str = 0
+        self._unnamed = 0
         self._reasons: dict[int, Reason] = {}
         self._stop_sequence: str | None = None
         self._usage: Usage | None = None
@@ -93,6 +95,8 @@ class ChatReader(Reader):
         chunk = _decode(payload)
         if chunk.error:
             raise read_error(chunk.error)
+        if chunk.message and chunk.choices is None:
+            raise read_error(json.decode(payload))
         closing = False
         for choice in chunk.choices or ():
             if (choice.index or 0) != self._choice:
@@ -132,8 +136,10 @@ class ChatReader(Reader):
             function = call.function or _Function()
             if call.index is not None:
                 self._call_key = call.index
-            elif whole or (function.name and not call.id):
-                self._call_key += 1
+            elif call.id and not whole and (function.name or call.id in self.calls):
+                self._call_key = call.id
+            elif whole or function.name:
+                self._call_key = self._unnamed = self._unnamed - 1
             arguments = function.arguments
             text = arguments_text(arguments) if isinstance(arguments, dict) else arguments
             self.calls.add(self._call_key, call.id, function.name, text)

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from typing import ClassVar
 
 from tokenferry.dialects.openai.common import error_body
-from tokenferry.dialects.wire import HOLE, dumps, present, sse, template
+from tokenferry.dialects.wire import HOLE, dumps, present, section, sse, template
 from tokenferry.dialects.writer import StreamWriter, all_extras, extra_fields
 from tokenferry.turn.events import (
     ArgumentsDelta,
@@ -22,21 +22,16 @@ from tokenferry.turn.reply import Block, Reply, joined
 from tokenferry.turn.request import Json, Request
 
 
-def _section(fields: Json, name: str) -> Json:
-    section = fields.get(name)
-    return section if isinstance(section, dict) else {}
-
-
 def _usage(done: Done) -> Json:
     usage = done.usage or Usage()
-    native = _section(extra_fields(done.extra), "usage")
+    native = section(extra_fields(done.extra), "usage")
     return native | {
         "prompt_tokens": usage.input,
         "completion_tokens": usage.output,
         "total_tokens": usage.input + usage.output,
-        "prompt_tokens_details": _section(native, "prompt_tokens_details")
+        "prompt_tokens_details": section(native, "prompt_tokens_details")
         | {"cached_tokens": usage.cached},
-        "completion_tokens_details": _section(native, "completion_tokens_details")
+        "completion_tokens_details": section(native, "completion_tokens_details")
         | {"reasoning_tokens": usage.thinking},
     }
 
@@ -86,9 +81,9 @@ class _ChoicesWriter(StreamWriter):
                 self.index, self._token = index, b""
             case Extra():
                 fields = extra_fields(event)
-                if message := _section(fields, "message"):
+                if message := section(fields, "message"):
                     return self.chunk({"delta": message})
-                return self.chunk(_section(fields, "choice") | self._piece(None))
+                return self.chunk(section(fields, "choice") | self._piece(None))
             case Done():
                 return self._finish(event)
         return b""
@@ -115,7 +110,7 @@ class _ChoicesWriter(StreamWriter):
             extra = all_extras(blocks)
             choices.append(
                 {"logprobs": None}
-                | _section(extra, "choice")
+                | section(extra, "choice")
                 | {"index": index, **self._answer(blocks, extra), "finish_reason": reason}
             )
         envelope = self._envelope(self.whole_object, choices)
@@ -178,4 +173,4 @@ class ChatWriter(_ChoicesWriter):
         message = {"role": "assistant", "content": text or (None if calls else "")} | present(
             reasoning_content=joined(blocks, "thinking") or None, tool_calls=calls or None
         )
-        return {"message": _section(extra, "message") | message}
+        return {"message": section(extra, "message") | message}
