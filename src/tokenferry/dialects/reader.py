@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from tokenferry.dialects.framing import Lines, ServerSentEvents, WholeBody
+from tokenferry.dialects.stops import StopScanner
 from tokenferry.dialects.wire import dumps, object_arguments
 from tokenferry.turn.events import (
     ArgumentsDelta,
@@ -190,6 +191,42 @@ class Reader(ABC):
         rest = Extra(self.dialect, dumps(extra)) if extra else None
         self.events.append(Done(reason, usage, stop_sequence, others, rest))
         self.finished = True
+
+
+class StoppingReader(Reader):
+    """Ends the answer at the stop sequences that its engine could not be given.
+
+    It may thus be finished while the engine still writes, and then it has no usage to report.
+    """
+
+    def __init__(self, request: Request, stops: list[str]) -> None:
+        super().__init__(request)
+        self._scanner = StopScanner(stops) if stops else None
+
+    def emit(self, event: Event) -> None:
+        if self.finished:
+            return
+        if (scanner := self._scanner) is None:
+            super().emit(event)
+        elif isinstance(event, TextDelta):
+            if text := scanner.feed(event.text):
+                super().emit(TextDelta(text))
+            if scanner.found is not None:
+                self.finish("stop", None, stop_sequence=scanner.found)
+        else:
+            if not isinstance(event, Extra):
+                self.release()
+            super().emit(event)
+
+    def release(self) -> None:
+        """The text has ended, so what was held back opens no stop sequence."""
+        if self._scanner and (text := self._scanner.release()):
+            super().emit(TextDelta(text))
+
+    def conclude(self, reason: Reason, usage: Usage | None, extra: Json | None = None) -> None:
+        if not self.finished:
+            self.release()
+            self.finish(reason, usage, extra=extra)
 
 
 class _Unreadable(Failure):

@@ -3,7 +3,7 @@
 import re
 from typing import Final
 
-from tokenferry.dialects import ollama, openai
+from tokenferry.dialects import anthropic, gemini, ollama, openai, responses, textgen
 from tokenferry.dialects.dialect import Dialect
 from tokenferry.dialects.wire import dumps, parse_body
 from tokenferry.turn.failure import Failure, Kind, invalid
@@ -20,6 +20,16 @@ DIALECTS: Final = {
         ollama.GENERATE,
         ollama.EMBED,
         ollama.EMBEDDINGS,
+        responses.RESPONSES,
+        anthropic.MESSAGES,
+        anthropic.COUNT,
+        gemini.GENERATE,
+        gemini.COUNT,
+        gemini.EMBED,
+        gemini.BATCH_EMBED,
+        textgen.GENERATE,
+        textgen.CHAT,
+        textgen.COUNT,
     )
 }
 _REMOTE_REFERENCE: Final = re.compile(rb'"\$ref":"(?:[a-zA-Z][\w+.-]*:|/)')
@@ -38,6 +48,8 @@ def read_request(dialect: Dialect, body: bytes) -> tuple[Json, Request]:
         raise Failure(Kind.BAD_REQUEST, "the request's JSON is nested too deeply") from None
     if any(isinstance(part, Image) and part.url for part in request.parts()):
         request.fetches.append("image URL")
+    for names in (request.native_only, request.hints, request.dropped, request.fetches):
+        names[:] = dict.fromkeys(names)
     if (
         request.tool_choice == "required"
         and not request.native_only

@@ -1,4 +1,4 @@
-"""Images as clients send them: data URLs, remote URLs, and base64 in either alphabet."""
+"""Images and text files as clients send them: URLs, data URLs, and base64 in either alphabet."""
 
 import binascii
 import re
@@ -32,15 +32,32 @@ def read_image(source: str, field: str, media_type: str | None = None) -> Image:
     elif _SCHEME.match(source):
         return Image(media_type or "", url=source)
 
-    data = source.encode().translate(_TO_STANDARD, b" \t\r\n").rstrip(b"=")
-    if not data or len(data) % 4 == 1 or data.translate(None, _ALPHABET):
-        raise invalid(field, "is neither a URL nor base64")
-    data += b"=" * (-len(data) % 4)
+    data = _standard_base64(source, field)
     start = binascii.a2b_base64(data[:24])
     sniffed = next((name for name, magic in _MAGIC.items() if magic.match(start)), None)
     if not (media_type := sniffed or media_type):
         raise invalid(field, f"is not an image of a known type ({', '.join(_MAGIC)})")
     return Image(media_type.lower(), data.decode())
+
+
+def read_plain_text(source: str, field: str, media_type: str = "") -> str | None:
+    """An attached file's text, or None if it is of another kind."""
+    if head := _DATA_URL.match(source):
+        media_type, source = head[1], source[head.end() :]
+    if not media_type.lower().startswith(("text/", "application/json")):
+        return None
+    data = binascii.a2b_base64(_standard_base64(source, field)) if source else b""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return None
+
+
+def _standard_base64(source: str, field: str) -> bytes:
+    data = source.encode().translate(_TO_STANDARD, b" \t\r\n").rstrip(b"=")
+    if not data or len(data) % 4 == 1 or data.translate(None, _ALPHABET):
+        raise invalid(field, "is neither a URL nor base64")
+    return data + b"=" * (-len(data) % 4)
 
 
 def image_url(image: Image) -> str:

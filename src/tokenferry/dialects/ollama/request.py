@@ -4,8 +4,8 @@ from typing import Any, Final
 
 from msgspec import Struct
 
+from tokenferry.dialects.effort import common_effort
 from tokenferry.dialects.openai.chat_request import (
-    common_effort,
     continue_messages,
     read_role,
     read_tools,

@@ -4,6 +4,7 @@ from typing import Any, Final
 
 from msgspec import Struct
 
+from tokenferry.dialects.effort import common_effort
 from tokenferry.dialects.openai.common import (
     MEANINGFUL,
     Generation,
@@ -23,7 +24,7 @@ from tokenferry.dialects.wire import (
 )
 from tokenferry.turn.failure import invalid
 from tokenferry.turn.history import arrange, pair_results, result_text, split_results, text_of
-from tokenferry.turn.images import image_url, read_image
+from tokenferry.turn.images import image_url, read_image, read_plain_text
 from tokenferry.turn.request import (
     Image,
     Json,
@@ -84,11 +85,18 @@ class _Url(Struct):
     url: str
 
 
+class _File(Struct):
+    file_data: str = ""
+    file_id: str | None = None
+    filename: str | None = None
+
+
 class _Content(Struct):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
     image_url: str | _Url | None = None
+    file: _File | None = None
     cache_control: Any = None
 
 
@@ -211,9 +219,17 @@ def _read_content(
             parts.append(read_image(url if isinstance(url, str) else url.url, where))
         elif part.type in ("text", "refusal") and (part.text, part.refusal) != (None, None):
             parts.append(Text(part.text or part.refusal or ""))
+        elif part.type == "file" and (text := _read_file(part.file, where)) is not None:
+            parts.append(Text(text))
         else:
             keep_native(request, where, item)
     return parts
+
+
+def _read_file(file: _File | None, field: str) -> str | None:
+    if file is None or file.file_id or (text := read_plain_text(file.file_data, field)) is None:
+        return None
+    return f"{file.filename}\n\n{text}" if file.filename else text
 
 
 def write(request: Request) -> Json:
@@ -228,15 +244,6 @@ def write(request: Request) -> Json:
     if wish := request.thinking:
         body |= present(reasoning_effort=common_effort(wish) if wish.enabled else "none")
     return body
-
-
-def common_effort(wish: ThinkingWish) -> str | None:
-    """The nearest of the three levels that every engine with levels knows."""
-    if wish.effort is not None:
-        return {"minimal": "low", "low": "low", "medium": "medium"}.get(wish.effort, "high")
-    if wish.budget is None:
-        return None
-    return "low" if wish.budget <= 2048 else "medium" if wish.budget <= 16384 else "high"
 
 
 def write_messages(request: Request) -> list[Json]:
@@ -326,9 +333,10 @@ def _needs_mending(messages: list[Json]) -> bool:
             if not (call.get("id") and arguments and isinstance(arguments, str)):
                 return True
         for part in content if isinstance(content, list) else ():
-            if isinstance(part, str):
+            if isinstance(part, str) or part.get("type") == "file":
                 return True
-            if (url := part.get("image_url")) and (role == "tool" or not _is_plain_url(url)):
+            url = part.get("image_url") if part.get("type") == "image_url" else None
+            if url and (role == "tool" or not _is_plain_url(url)):
                 return True
     return False
 

@@ -1,0 +1,293 @@
+"""A client's generateContent or countTokens request, read."""
+
+from typing import Annotated, Any, Final
+
+from msgspec import Meta, Struct
+
+from tokenferry.dialects.gemini.common import NAME, respell
+from tokenferry.dialects.gemini.schema import json_schema
+from tokenferry.dialects.openai.chat_request import NO_PARAMETERS
+from tokenferry.dialects.wire import (
+    Stops,
+    TokenLimit,
+    arguments_text,
+    dumps,
+    keep_native,
+    numbers,
+    objects,
+    remove,
+    section,
+    shaped,
+    sort_unread,
+)
+from tokenferry.turn.failure import invalid, uncarried
+from tokenferry.turn.history import fuse, pair_results
+from tokenferry.turn.images import read_image, read_plain_text
+from tokenferry.turn.request import (
+    Format,
+    Image,
+    Json,
+    Message,
+    Part,
+    Request,
+    Role,
+    Text,
+    Thinking,
+    ThinkingWish,
+    Tool,
+    ToolCall,
+    ToolResult,
+)
+
+SAMPLING: Final = {
+    "temperature": "temperature",
+    "top_p": "topP",
+    "top_k": "topK",
+    "seed": "seed",
+    "presence_penalty": "presencePenalty",
+    "frequency_penalty": "frequencyPenalty",
+}
+ROLES: Final[dict[str, Role]] = {
+    "": "user",
+    "user": "user",
+    "function": "user",
+    "tool": "user",
+    "model": "assistant",
+    "assistant": "assistant",
+    "system": "system",
+}
+_MEANINGFUL: Final = frozenset(
+    "responseLogprobs logprobs responseFormat speechConfig imageConfig translationConfig".split()
+)
+#: Fields that describe a part, and are not its content.
+_ABOUT: Final = frozenset({"thought", "thoughtSignature", "partMetadata", "mediaResolution"})
+
+
+class _Blob(Struct, rename="camel"):
+    mime_type: str = ""
+    data: str = ""
+    file_uri: str = ""
+
+
+class _Call(Struct):
+    name: str
+    id: str = ""
+    args: Json | None = None
+
+
+class _Response(Struct):
+    name: str = ""
+    id: str = ""
+    response: Any = None
+    parts: list[Json] = []
+
+
+class _Part(Struct, rename="camel"):
+    text: str | None = None
+    thought: bool = False
+    inline_data: _Blob | None = None
+    file_data: _Blob | None = None
+    function_call: _Call | None = None
+    function_response: _Response | None = None
+    thought_signature: str = ""
+
+
+class _Content(Struct):
+    role: str = ""
+    parts: list[Json] = []
+
+
+class _Declaration(Struct, rename="camel"):
+    name: str
+    description: str = ""
+    parameters: Json | None = None
+    parameters_json_schema: Json | None = None
+
+
+class _Calling(Struct, rename="camel"):
+    mode: str = "AUTO"
+    allowed_function_names: list[str] = []
+
+
+class _ToolConfig(Struct, rename="camel"):
+    function_calling_config: _Calling | None = None
+
+
+class _Thinking(Struct, rename="camel"):
+    include_thoughts: bool = False
+    thinking_budget: Annotated[int, Meta(ge=-1, le=2**31)] | None = None
+    thinking_level: str = ""
+
+
+class _Config(Struct, rename="camel"):
+    max_output_tokens: TokenLimit | None = None
+    stop_sequences: Stops = []
+    candidate_count: int = 1
+    temperature: float | None = None
+    topP: float | None = None
+    topK: int | None = None
+    seed: int | None = None
+    presencePenalty: float | None = None
+    frequencyPenalty: float | None = None
+    response_mime_type: str = ""
+    response_schema: Json | None = None
+    response_json_schema: Json | None = None
+    response_modalities: list[str] = []
+    thinking_config: _Thinking | None = None
+
+
+class _Request(Struct, rename="camel"):
+    contents: list[_Content]
+    model: str = ""
+    system_instruction: _Content | None = None
+    tools: list[Json] = []
+    tool_config: _ToolConfig | None = None
+    generation_config: _Config | None = None
+
+
+def read(body: Json) -> Request:
+    respell(body)
+    if body.get("cachedContent"):
+        raise uncarried("cachedContent", "this relay stores nothing; resend the contents")
+    if isinstance(instruction := body.get("systemInstruction"), str):
+        body["systemInstruction"] = {"parts": [{"text": instruction}]}
+    fields = shaped(body, _Request)
+    if not fields.contents:
+        raise invalid("contents", "must hold at least one turn")
+    request = Request()
+    remove(request, body, ("store",))
+    sort_unread(request, body, _Request)
+    if system := fields.system_instruction:
+        parts = _read_parts(request, system.parts, "systemInstruction", "system")
+        request.messages.append(Message("system", parts))
+    for index, content in enumerate(fields.contents):
+        if (role := ROLES.get(content.role.lower())) is None:
+            raise invalid(f"contents[{index}].role", "must be user or model")
+        parts = _read_parts(request, content.parts, f"contents[{index}]", role)
+        if role == "assistant" and request.messages and request.messages[-1].role == role:
+            request.messages[-1].parts += parts  # the SDKs keep a streamed answer chunk by chunk
+        else:
+            request.messages.append(Message(role, parts))
+    for message in request.messages:
+        if message.role == "assistant":
+            message.parts = fuse(message.parts)
+    pair_results(request.messages)
+    _read_tools(request, fields)
+    _read_config(request, fields.generation_config or _Config())
+    config = section(body, "generationConfig")
+    sort_unread(request, config, _Config, _MEANINGFUL, "generationConfig.")
+    return request
+
+
+def read_count(body: Json) -> Request:
+    respell(body)
+    if inner := section(body, "generateContentRequest"):
+        body.clear()
+        body |= inner
+    request = read(body)
+    request.operation = "count"
+    return request
+
+
+def _read_config(request: Request, config: _Config) -> None:
+    if config.candidate_count > 1:
+        raise uncarried("generationConfig.candidateCount", "a stream holds only one candidate")
+    request.max_tokens = config.max_output_tokens
+    request.stop = [stop for stop in config.stop_sequences if stop]
+    request.sampling = numbers(config, SAMPLING)
+    if any(modality.upper() != "TEXT" for modality in config.response_modalities):
+        request.native_only.append("generationConfig.responseModalities")
+    schema = config.response_json_schema
+    if schema is None and config.response_schema is not None:
+        schema = json_schema(config.response_schema)
+    if config.response_mime_type not in ("", "text/plain", "application/json"):
+        request.native_only.append("generationConfig.responseMimeType")
+    if schema is not None or config.response_mime_type == "application/json":
+        request.format = Format(schema)
+    if wish := config.thinking_config:
+        request.reply_options["thoughts"] = wish.include_thoughts
+        budget, level = wish.thinking_budget, wish.thinking_level.lower()
+        effort = level if level and not level.endswith("unspecified") else None
+        if wish.include_thoughts or effort or budget is not None:
+            request.thinking = ThinkingWish(budget != 0, effort, max(budget or 0, 0) or None)
+
+
+def _read_tools(request: Request, fields: _Request) -> None:
+    for index, tool in enumerate(fields.tools):
+        request.dropped += (f"tools.{name}" for name in tool if name != "functionDeclarations")
+        where = f"tools[{index}].functionDeclarations"
+        for each in shaped(tool.get("functionDeclarations", []), list[_Declaration], where):
+            schema = each.parameters_json_schema or json_schema(each.parameters or {})
+            request.tools.append(Tool(each.name, each.description, schema or NO_PARAMETERS))
+    calling = (fields.tool_config and fields.tool_config.function_calling_config) or _Calling()
+    if allowed := set(calling.allowed_function_names):
+        request.tools = [tool for tool in request.tools if tool.name in allowed]
+    match calling.mode.upper():
+        case "NONE":
+            request.tool_choice = "none"
+        case "ANY":
+            request.tool_choice = "required"
+            request.chosen_tool = allowed.pop() if len(allowed) == 1 else None
+        case mode if mode not in ("AUTO", "VALIDATED", "MODE_UNSPECIFIED"):
+            raise invalid("toolConfig.functionCallingConfig.mode", "must be AUTO, ANY or NONE")
+
+
+def _read_parts(request: Request, raw_parts: list[Json], field: str, role: Role) -> list[Part]:
+    parts: list[Part] = []
+    for index, raw in enumerate(raw_parts):
+        where = f"{field}.parts[{index}]"
+        part = _read_part(raw, where)
+        if role == "assistant" and (part.thought or part.thought_signature):
+            text = (part.text or "") if part.thought else ""
+            parts.append(Thinking(text, part.thought_signature, NAME))
+        if part.thought and part.text is not None:
+            continue
+        if call := part.function_call:
+            if role != "assistant":
+                raise invalid(where, "is a functionCall, which belongs in a turn of the model")
+            parts.append(ToolCall(call.id, call.name, arguments_text(call.args)))
+        elif response := part.function_response:
+            if role != "user":
+                raise invalid(where, "is a functionResponse, which belongs in a turn of the user")
+            parts.append(_read_response(request, response, f"{where}.functionResponse"))
+        else:
+            parts += _read_plain(request, part, raw, where)
+    return parts
+
+
+def _read_part(raw: Json, field: str) -> _Part:
+    part = shaped(raw, _Part, field)
+    held = (part.text, part.inline_data, part.file_data, part.function_call, part.function_response)
+    if sum(content is not None for content in held) > 1:
+        raise invalid(field, "holds more than one kind of content")
+    return part
+
+
+def _read_response(request: Request, response: _Response, field: str) -> ToolResult:
+    result = ToolResult(response.id, [], response.name)
+    value = response.response
+    if isinstance(value, dict) and len(value) == 1 and value.keys() & {"output", "result", "error"}:
+        result.is_error = bool(value.get("error"))
+        [inner] = value.values()
+        value = inner if isinstance(inner, str) and inner else value
+    if value is not None:
+        result.parts.append(Text(value if isinstance(value, str) else dumps(value).decode()))
+    for index, raw in enumerate(objects(response.parts)):
+        where = f"{field}.parts[{index}]"
+        result.parts += _read_plain(request, _read_part(raw, where), raw, where)
+    return result
+
+
+def _read_plain(request: Request, part: _Part, raw: Json, field: str) -> list[Text | Image]:
+    if part.text is not None:
+        return [Text(part.text)] if part.text else []
+    if blob := part.inline_data:
+        if blob.mime_type.lower().startswith("image/") or not blob.mime_type:
+            return [read_image(blob.data, f"{field}.inlineData", blob.mime_type)]
+        if (text := read_plain_text(blob.data, f"{field}.inlineData", blob.mime_type)) is not None:
+            return [Text(text)]
+    elif (file := part.file_data) and file.file_uri and file.mime_type.startswith("image/"):
+        return [Image(file.mime_type, url=file.file_uri)]
+    if raw.keys() - _ABOUT:
+        keep_native(request, field, raw)
+    return []

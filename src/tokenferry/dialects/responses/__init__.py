@@ -1,0 +1,15 @@
+"""OpenAI's Responses API, without stored conversations."""
+
+from tokenferry.dialects.dialect import Dialect, EngineSide
+from tokenferry.dialects.openai.common import error_body
+from tokenferry.dialects.responses import engine, request
+from tokenferry.dialects.responses.reader import ResponseReader
+from tokenferry.dialects.responses.writer import ResponseWriter
+
+RESPONSES = Dialect(
+    ResponseReader.dialect,
+    request.read,
+    ResponseWriter,
+    error_body,
+    EngineSide("/responses", engine.write, engine.adopt, ResponseReader),
+)

@@ -1,0 +1,270 @@
+"""A client's Responses request, read."""
+
+from typing import Any, Final
+
+from msgspec import Struct
+
+from tokenferry.dialects.openai.chat_request import read_role
+from tokenferry.dialects.openai.common import MEANINGFUL
+from tokenferry.dialects.responses.tools import Toolbox, custom_arguments
+from tokenferry.dialects.wire import (
+    TokenLimit,
+    arguments_text,
+    dumps,
+    keep_native,
+    numbers,
+    present,
+    remove,
+    shaped,
+    sort_unread,
+)
+from tokenferry.turn.failure import invalid, uncarried
+from tokenferry.turn.history import pair_results
+from tokenferry.turn.images import image_url, read_image, read_plain_text
+from tokenferry.turn.request import (
+    Format,
+    Image,
+    Json,
+    Message,
+    Request,
+    Text,
+    Thinking,
+    ThinkingWish,
+    ToolCall,
+    ToolResult,
+)
+
+NAME: Final = "openai.responses"
+SAMPLING: Final = {"temperature": "temperature", "top_p": "top_p"}
+#: Items that hold tools rather than words.
+TOOL_ITEMS: Final = ("additional_tools", "tool_search_output")
+#: What hosted tools left in the history. The tools are removed, and their traces go with them.
+HOSTED_ITEMS: Final = frozenset(
+    "web_search_call file_search_call code_interpreter_call image_generation_call tool_search_call"
+    " mcp_call mcp_list_tools mcp_approval_request mcp_approval_response"
+    " clock_call clock_call_output".split()
+)
+_STATELESS: Final = "this relay stores nothing; resend the whole conversation as `input`"
+_MAX_ECHO: Final = 16384
+
+
+class _Part(Struct):
+    type: str = "input_text"
+    text: str | None = None
+    refusal: str | None = None
+    image_url: str | None = None
+    file_data: str | None = None
+    file_id: str | None = None
+    file_url: str | None = None
+    filename: str | None = None
+
+
+class _Item(Struct):
+    type: str | None = None
+    role: str | None = None
+    content: Any = None
+    summary: Any = None
+    encrypted_content: str | None = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: Any = None
+    input: Any = None
+    output: Any = None
+    tools: Any = None
+
+
+class _Named(Struct):
+    type: str
+    name: str = ""
+    namespace: str | None = None
+
+
+class _Choice(_Named):
+    mode: str = "auto"
+    tools: list[_Named] = []
+
+
+class _Format(Struct):
+    type: str = "text"
+    name: str | None = None
+    schema: Json | None = None
+    strict: bool | None = None
+
+
+class _Text(Struct):
+    format: _Format | None = None
+    verbosity: str | None = None
+
+
+class _Reasoning(Struct):
+    effort: str | None = None
+    summary: str | None = None
+
+
+class _Request(Struct):
+    input: str | list[Json] | None = None
+    model: str = ""
+    instructions: str | None = None
+    stream: bool | None = None
+    max_output_tokens: TokenLimit | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    tools: Any = None
+    tool_choice: str | _Choice | None = None
+    parallel_tool_calls: bool | None = None
+    text: _Text | None = None
+    reasoning: _Reasoning | None = None
+    include: list[str] | None = None
+    truncation: str | None = None
+    metadata: Json | None = None
+
+
+def read(body: Json) -> Request:
+    for name in ("previous_response_id", "conversation", "prompt"):
+        if body.get(name):
+            raise uncarried(name, _STATELESS)
+    fields = shaped(body, _Request)
+    if not (fields.input or fields.instructions):
+        raise invalid("input", "must not be empty")
+    request = Request(
+        model=fields.model,
+        stream=bool(fields.stream),
+        max_tokens=fields.max_output_tokens,
+        sampling=numbers(fields, SAMPLING),
+        parallel_calls=fields.parallel_tool_calls,
+    )
+    remove(request, body, ("store", "background", "background_options", "storage_routing"))
+    sort_unread(request, body, _Request, MEANINGFUL)
+    if fields.truncation == "auto":
+        request.hints.append("truncation")
+    if "message.output_text.logprobs" in (fields.include or ()):
+        request.native_only.append("include")
+
+    raw = fields.input or []
+    raw = [{"role": "user", "content": raw}] if isinstance(raw, str) else raw
+    items = shaped(raw, list[_Item], "input")
+    toolbox = Toolbox(request)
+    more = [(f"input[{i}].tools", x.tools) for i, x in enumerate(items) if x.type in TOOL_ITEMS]
+    toolbox.offer([("tools", fields.tools), *more])
+    _read_choice(request, fields.tool_choice, toolbox)
+    if fields.instructions:
+        request.messages.append(Message("system", [Text(fields.instructions)]))
+    for index, item in enumerate(items):
+        if message := _read_item(request, item, raw[index], f"input[{index}]", toolbox):
+            request.messages.append(message)
+    pair_results(request.messages)
+    body["input"] = raw
+
+    _read_text(request, fields.text or _Text())
+    if (wish := fields.reasoning) and (wish.effort or wish.summary):
+        request.thinking = ThinkingWish(wish.effort != "none", wish.effort)
+    request.reply_options = {"tools": toolbox.originals, "echo": _echo(fields, request)}
+    return request
+
+
+def _echo(fields: _Request, request: Request) -> Json:
+    """The settings that a response repeats. Tools and instructions are too large to keep."""
+    small = fields.metadata and len(dumps(fields.metadata)) <= _MAX_ECHO
+    return present(
+        tool_choice=request.tool_choice,
+        parallel_tool_calls=fields.parallel_tool_calls,
+        max_output_tokens=fields.max_output_tokens,
+        metadata=fields.metadata if small else None,
+        **request.sampling,
+    )
+
+
+def _read_text(request: Request, text: _Text) -> None:
+    if text.verbosity:
+        request.hints.append("text.verbosity")
+    match text.format:
+        case _Format(type="json_schema", schema=None):
+            raise invalid("text.format.schema", "is missing")
+        case _Format("json_schema", name, schema, strict):
+            request.format = Format(schema, name or "response", strict)
+        case _Format(type="json_object"):
+            request.format = Format()
+        case _Format(type=kind) if kind != "text":
+            request.native_only.append("text.format.type")
+
+
+def _read_choice(request: Request, choice: str | _Choice | None, toolbox: Toolbox) -> None:
+    if isinstance(choice, _Choice) and choice.type == "allowed_tools":
+        allowed = {toolbox.flat(tool.name, tool.namespace) for tool in choice.tools}
+        spaces = {tool.name for tool in choice.tools if tool.type == "namespace"}
+        allowed |= {flat for flat, tool in toolbox.originals.items() if tool.namespace in spaces}
+        request.tools = [tool for tool in request.tools if tool.name in allowed]
+        choice = choice.mode
+    match choice:
+        case "none" | "required":
+            request.tool_choice = choice
+        case _Choice("function" | "custom", name, namespace):
+            request.tool_choice, request.chosen_tool = "required", toolbox.flat(name, namespace)
+        case _Choice():
+            raise uncarried("tool_choice", "hosted tools are never run")
+        case str(other) if other != "auto":
+            raise invalid("tool_choice", "must be auto, none, required or a named tool")
+
+
+def _read_item(
+    request: Request, item: _Item, raw: Json, field: str, toolbox: Toolbox
+) -> Message | None:
+    """Also turns a call in `raw` into one of a plain function, which is how engines get it."""
+    match item.type or ("message" if item.role else "item_reference"):
+        case "message":
+            role = read_role(item.role or "", f"{field}.role")
+            return Message(role, [*_read_content(request, item.content, f"{field}.content")])
+        case "reasoning":
+            parts = shaped(item.content or item.summary or [], list[_Part], field)
+            text = "\n\n".join(part.text for part in parts if part.text)
+            return Message("assistant", [Thinking(text, item.encrypted_content or "", NAME)])
+        case "function_call" | "custom_tool_call":
+            if not item.name:
+                raise invalid(f"{field}.name", "is missing")
+            name, arguments = (
+                toolbox.flat(item.name, item.namespace),
+                arguments_text(item.arguments),
+            )
+            if item.type == "custom_tool_call":
+                arguments = custom_arguments(shaped(item.input or "", str, f"{field}.input"))
+            raw.clear()
+            raw.update(type="function_call", call_id=item.call_id, name=name, arguments=arguments)
+            return Message("assistant", [ToolCall(item.call_id or "", name, arguments)])
+        case "function_call_output" | "custom_tool_call_output":
+            raw.clear()
+            raw.update(type="function_call_output", call_id=item.call_id, output=item.output or "")
+            output = _read_content(request, item.output, f"{field}.output")
+            return Message("user", [ToolResult(item.call_id or "", output)])
+        case "item_reference":
+            raise uncarried(field, _STATELESS)
+        case kind if kind in HOSTED_ITEMS:
+            request.dropped.append(f"input.{kind}")
+        case kind if kind not in TOOL_ITEMS:
+            keep_native(request, field, raw)
+    return None
+
+
+def _read_content(request: Request, content: object, field: str) -> list[Text | Image]:
+    if content is None or isinstance(content, str):
+        return [Text(content)] if content else []
+    parts: list[Text | Image] = []
+    if not isinstance(content, list):
+        raise invalid(field, "must be a string or a list of parts")
+    for index, raw in enumerate(content):
+        where = f"{field}[{index}]"
+        match part := shaped(raw, _Part, where):
+            case _Part(type="input_text" | "output_text" | "text" | "refusal"):
+                parts.append(Text(part.text or part.refusal or ""))
+            case _Part(type="input_image", image_url=str(url), file_id=None):
+                parts.append(image := read_image(url, where))
+                raw["image_url"] = image_url(image)  # so that an engine gets what was checked
+            case _Part(type="input_file", file_data=str(data), file_id=None, file_url=None) if (
+                text := read_plain_text(data, where)
+            ) is not None:
+                text = f"{part.filename}\n\n{text}" if part.filename else text
+                parts.append(Text(text))
+                content[index] = {"type": "input_text", "text": text}
+            case _:
+                keep_native(request, where, raw)
+    return parts

@@ -1,0 +1,256 @@
+"""Events written as a response."""
+
+from typing import Final
+
+from msgspec import Struct
+
+from tokenferry.dialects.responses.tools import Original, custom_input
+from tokenferry.dialects.wire import (
+    HOLE,
+    dumps,
+    object_arguments,
+    objects,
+    present,
+    section,
+    sse,
+    template,
+)
+from tokenferry.dialects.writer import StreamWriter, extra_fields, replay
+from tokenferry.turn.events import (
+    ArgumentsDelta,
+    CallStart,
+    Done,
+    Event,
+    Extra,
+    Signature,
+    TextDelta,
+    ThinkingDelta,
+    Usage,
+)
+from tokenferry.turn.failure import Failure, Fault, Kind
+from tokenferry.turn.reply import Reply
+from tokenferry.turn.request import Json, Request
+
+_INCOMPLETE: Final = {"length": "max_output_tokens", "content_filter": "content_filter"}
+
+
+class _Form(Struct):
+    """How a kind of item streams."""
+
+    prefix: str
+    text_event: str
+    text_field: str
+    part_event: str = ""
+    position: Json = {}
+
+
+_FORMS: Final = {
+    "message": _Form("msg", "output_text", "text", "content_part", {"content_index": 0}),
+    "reasoning": _Form(
+        "rs", "reasoning_summary_text", "text", "reasoning_summary_part", {"summary_index": 0}
+    ),
+    "function_call": _Form("fc", "function_call_arguments", "arguments"),
+    "custom_tool_call": _Form("ctc", "custom_tool_call_input", "input"),
+}
+
+
+def _error_code(failure: Failure) -> str:
+    """Codex compacts on the first of these, gives up on `invalid_prompt`, and retries the rest."""
+    if failure.kind is Kind.CONTEXT_LENGTH:
+        return "context_length_exceeded"
+    if failure.kind.status == 429:
+        return "rate_limit_exceeded"
+    return "invalid_prompt" if failure.kind.fault is Fault.CLIENT else "server_error"
+
+
+class ResponseWriter(StreamWriter):
+    """Keeps the whole answer, since this API repeats it at the end."""
+
+    def __init__(self, request: Request, id: str, created: float) -> None:
+        super().__init__(request, id, created)
+        self._sequence = -1
+        self._output: list[Json] = []
+        self._kind = ""
+        self._item: Json = {}
+        self._pieces: list[str] = []
+        self._token = b""
+        self._phase: Json = {}
+        self._logprobs: list[Json] = []
+        self._logprobs_sent = 0
+
+    def _event(self, kind: str, **fields: object) -> bytes:
+        self._sequence += 1
+        kind = f"response.{kind}"
+        return sse({"type": kind, "sequence_number": self._sequence, **fields}, kind)
+
+    def _place(self) -> Json:
+        place = {"item_id": self._item["id"], "output_index": len(self._output)}
+        return place | _FORMS[self._kind].position
+
+    def _response(self, status: str, **fields: object) -> Json:
+        unfinished = "in_progress" if status == "in_progress" else "incomplete"
+        return {
+            "id": f"resp_{self.id}",
+            "object": "response",
+            "created_at": int(self.created),
+            "status": status,
+            "model": self.model,
+            "output": self._output + ([self._filled(unfinished)] if self._kind else []),
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+            "store": False,
+            "tools": [],
+            "tool_choice": "auto",
+            "parallel_tool_calls": True,
+            **self.options.get("echo", {}),
+            **fields,
+        }
+
+    def start(self) -> bytes:
+        return self._event("created", response=self._response("in_progress")) + self.keep_alive()
+
+    def keep_alive(self) -> bytes:
+        """Codex's idle timer counts events, so a comment would not do."""
+        return self._event("in_progress", response=self._response("in_progress"))
+
+    def write(self, event: Event) -> bytes:
+        match event:
+            case TextDelta(text):
+                if self._kind == "message":
+                    return self._delta(text)
+                return self._open("message", role="assistant", content=[]) + self._delta(text)
+            case ThinkingDelta(text):
+                return self._think() + self._delta(text)
+            case Signature(data=data):
+                out = self._think()
+                self._item["encrypted_content"] = data.decode(errors="replace")
+                return out + self._close()
+            case CallStart(id, name):
+                tool: Original = self.options.get("tools", {}).get(name) or Original(name)
+                kind = "custom_tool_call" if tool.custom else "function_call"
+                call = present(call_id=id, name=tool.name, namespace=tool.namespace)
+                return self._open(kind, **call, **{_FORMS[kind].text_field: ""})
+            case ArgumentsDelta(text) if self._kind == "function_call":
+                return self._delta(text)
+            case ArgumentsDelta(text) if self._kind == "custom_tool_call":
+                self._pieces.append(text)  # the input is inside JSON, which must be whole first
+            case ArgumentsDelta():
+                raise Failure(Kind.ENGINE_ERROR, "the worker sent arguments outside a tool call")
+            case Extra():
+                return self._write_extra(extra_fields(event))
+            case Done():
+                out, response = self._finish(event)
+                return out + self._event(response["status"], response=response)
+        return b""
+
+    def _delta(self, text: str) -> bytes:
+        self._pieces.append(text)
+        if len(self._logprobs) > self._logprobs_sent and self._kind == "message":
+            fresh, self._logprobs_sent = self._logprobs[self._logprobs_sent :], len(self._logprobs)
+            return self._event("output_text.delta", **self._place(), delta=text, logprobs=fresh)
+        self._sequence += 1
+        return self._token % (b"%d" % self._sequence, dumps(text))
+
+    def _write_extra(self, fields: Json) -> bytes:
+        if "logprobs" in fields:
+            self._logprobs += objects(fields["logprobs"])
+            return b""
+        out = self._close()
+        if isinstance(phase := section(fields, "message").get("phase"), str):
+            self._phase = {"phase": phase}
+        if item := section(fields, "item"):
+            for stage in ("added", "done"):
+                out += self._event(
+                    f"output_item.{stage}", output_index=len(self._output), item=item
+                )
+            self._output.append(item)
+        return out
+
+    def _think(self) -> bytes:
+        return b"" if self._kind == "reasoning" else self._open("reasoning", summary=[])
+
+    def _open(self, kind: str, **fields: object) -> bytes:
+        out, form, index = self._close(), _FORMS[kind], len(self._output)
+        self._kind, self._pieces = kind, []
+        self._item = {"id": f"{form.prefix}_{self.id}_{index}", "type": kind, **fields}
+        if kind == "message":
+            self._item, self._phase = self._item | self._phase, {}
+        item = self._item | {"status": "in_progress"}
+        out += self._event("output_item.added", output_index=index, item=item)
+        if form.part_event:
+            part = self._part("", [])
+            out += self._event(f"{form.part_event}.added", **self._place(), part=part)
+        name = f"response.{form.text_event}.delta"
+        delta = {"type": name, "sequence_number": HOLE, **self._place(), "delta": HOLE}
+        self._token = template(sse(delta | ({"logprobs": []} if kind == "message" else {}), name))
+        return out
+
+    def _text(self) -> str:
+        self._pieces = ["".join(self._pieces)]
+        return (
+            custom_input(self._pieces[0]) if self._kind == "custom_tool_call" else self._pieces[0]
+        )
+
+    def _part(self, text: str, logprobs: list[Json]) -> Json:
+        if self._kind == "reasoning":
+            return {"type": "summary_text", "text": text}
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
+
+    def _filled(self, status: str) -> Json:
+        form, text = _FORMS[self._kind], self._text()
+        if not form.part_event:
+            return self._item | {form.text_field: text, "status": status}
+        holder = "content" if self._kind == "message" else "summary"
+        return self._item | {holder: [self._part(text, self._logprobs)], "status": status}
+
+    def _close(self, status: str = "completed") -> bytes:
+        if not self._kind:
+            return b""
+        form, place, text = _FORMS[self._kind], self._place(), self._text()
+        item, out = self._filled(status), b""
+        ending: Json = {form.text_field: text}
+        if self._kind == "custom_tool_call":
+            out += self._event(f"{form.text_event}.delta", **place, delta=text)
+        elif self._kind == "function_call":
+            ending["name"] = item["name"]
+        elif self._kind == "message":
+            ending["logprobs"] = self._logprobs
+        out += self._event(f"{form.text_event}.done", **place, **ending)
+        if form.part_event:
+            part = self._part(text, self._logprobs)
+            out += self._event(f"{form.part_event}.done", **place, part=part)
+        out += self._event("output_item.done", output_index=len(self._output), item=item)
+        if self._kind == "message":
+            self._logprobs, self._logprobs_sent = [], 0
+        self._output.append(item)
+        self._kind = ""
+        return out
+
+    def _finish(self, done: Done) -> tuple[bytes, Json]:
+        why = _INCOMPLETE.get(done.reason)
+        status = "incomplete" if why else "completed"
+        if why and self._kind.endswith("_call"):
+            # Codex runs any call whose item is closed, so one that was cut is left open.
+            arguments = "".join(self._pieces)
+            out = self._close() if arguments and object_arguments(arguments) is not None else b""
+        else:
+            out = self._close(status)
+        usage = done.usage or Usage()
+        counts = {
+            "input_tokens": usage.input,
+            "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+            "output_tokens": usage.output,
+            "output_tokens_details": {"reasoning_tokens": usage.thinking},
+            "total_tokens": usage.input + usage.output,
+        }
+        return out, self._response(status, usage=counts, incomplete_details=why and {"reason": why})
+
+    def fail(self, failure: Failure) -> bytes:
+        error = {"code": _error_code(failure), "message": failure.message}
+        return self._event("failed", response=self._response("failed", error=error))
+
+    def whole(self, reply: Reply) -> Json:
+        for event in replay(reply):
+            self.write(event)
+        return self._finish(reply.done)[1]
