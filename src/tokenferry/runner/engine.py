@@ -31,7 +31,10 @@ class Engine:
             mx.disable_compile()  # it would call a C++ compiler, which few hosts have
         try:
             self._model, self._tokenizer, config = mlx_lm.load(
-                str(folder), tokenizer_config={"trust_remote_code": False}, return_config=True
+                str(folder),
+                tokenizer_config={"trust_remote_code": False},
+                trust_remote_code=False,
+                return_config=True,
             )
         except Exception as error:  # each architecture and tokenizer fails in its own way
             raise Unusable(f"mlx-lm cannot load it: {first_line(error)}") from None
