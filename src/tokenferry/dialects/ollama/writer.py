@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from datetime import UTC, datetime
+from typing import Final
 
 from tokenferry.dialects.wire import HOLE, dumps, ndjson, present, template
 from tokenferry.dialects.writer import (
@@ -16,6 +17,8 @@ from tokenferry.turn.failure import Failure
 from tokenferry.turn.reply import Block, Reply, joined
 from tokenferry.turn.request import Json, Request
 
+_BREAKS: Final = [(mark.encode(), b"\\u%04x" % ord(mark)) for mark in "\x85\u2028\u2029"]
+
 
 def error_body(failure: Failure) -> Json:
     return {"error": failure.message}
@@ -23,6 +26,15 @@ def error_body(failure: Failure) -> Json:
 
 def timestamp(unix_time: float) -> str:
     return datetime.fromtimestamp(unix_time, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+def _escape_breaks(lines: bytes) -> bytes:
+    """Ollama's Python client ends a line at these too, though JSON allows them in a string."""
+    if lines.isascii():
+        return lines
+    for raw, escaped in _BREAKS:
+        lines = lines.replace(raw, escaped)
+    return lines
 
 
 class _Writer(StreamWriter):
@@ -50,6 +62,9 @@ class _Writer(StreamWriter):
         return {"id": call.id, "function": function}
 
     def write(self, event: Event) -> bytes:
+        return _escape_breaks(self._lines(event))
+
+    def _lines(self, event: Event) -> bytes:
         finished = self._held.step(event)
         out = self._line(call=self._call(*finished)) if finished else b""
         match event:
@@ -80,7 +95,7 @@ class _Writer(StreamWriter):
         )
 
     def fail(self, failure: Failure) -> bytes:
-        return ndjson(error_body(failure))
+        return _escape_breaks(ndjson(error_body(failure)))
 
     def keep_alive(self) -> bytes:
         return self._line()  # NDJSON has no comments, and Ollama's Go client fails on blank lines

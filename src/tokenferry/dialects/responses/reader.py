@@ -123,23 +123,26 @@ class ResponseReader(StoppingReader):
     def _open(self, raw: Json) -> None:
         kind = raw.get("type")
         if kind == "function_call":
-            self._call(convert(raw, _Item))
+            self._begin_call(convert(raw, _Item))
         elif kind == "message":
             phase = convert(raw, _Item).phase
             if phase or self._last_kind == "message":
                 self.ride_along({"message": present(phase=phase)})
         self._last_kind = kind
 
-    def _call(self, item: _Item) -> int:
-        """The key of a call, which is announced the first time that it is seen."""
-        names = [name for name in (item.id, item.call_id) if name]
-        key = self._keys.get(names[0]) if names else self._last_call
-        if not key:
-            self.release()
-            key = self._last_call = self._last_call + 1
-            self._keys |= dict.fromkeys(names, key)
-        self.calls.add(key, item.call_id, item.name, None)
-        return key
+    def _begin_call(self, item: _Item) -> int:
+        self.release()
+        self._last_call += 1
+        self._keys |= {name: self._last_call for name in (item.id, item.call_id) if name}
+        self.calls.add(self._last_call, item.call_id, item.name, None)
+        return self._last_call
+
+    def _end_call(self, item: _Item) -> None:
+        nameless = 0 if item.id or item.call_id else self._last_call
+        key = self._keys.get(item.id) or self._keys.get(item.call_id) or nameless
+        key = key or self._begin_call(item)
+        self.calls.add(key, None, item.name, None if key in self._streamed else item.arguments)
+        self._streamed.add(key)
 
     def _close(self, raw: Json) -> None:
         self._any_output = True
@@ -151,9 +154,7 @@ class ResponseReader(StoppingReader):
         parts = item.content or item.summary or []
         texts = [part.text or part.refusal or "" for part in parts]
         if kind == "function_call":
-            if (key := self._call(item)) not in self._streamed:
-                self._streamed.add(key)
-                self.calls.add(key, None, None, item.arguments)
+            self._end_call(item)
         elif kind in self._streamed:
             self._streamed.remove(kind)
         elif kind == "reasoning":

@@ -11,6 +11,7 @@ from tokenferry.turn.request import Json, Request, Tool
 
 #: A namespace's description is repeated in each of its tools, so it must be short.
 _MAX_PREAMBLE: Final = 1000
+_MAX_TOOLS: Final = 4096
 _ONE_STRING: Final[Json] = {
     "type": "object",
     "properties": {"input": {"type": "string", "description": "The tool's whole input, as is."}},
@@ -62,6 +63,8 @@ class Toolbox:
                     found += ((each, tool) for each in inner)
                 else:
                     found.append((tool, None))
+        if len(found) > _MAX_TOOLS:
+            raise invalid("tools", f"has more than {_MAX_TOOLS} entries")
         self._taken.update(tool.name for tool, space in found if space is None)
         offered: dict[str, Tool] = {}
         for tool, space in found:
