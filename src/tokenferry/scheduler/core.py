@@ -1,0 +1,210 @@
+"""The scheduler's decisions.
+
+Each method takes one event and the time, and returns the tickets that it granted. Between events,
+no waiting ticket matches a free seat, so there are only two decisions:
+
+- A request arrives: among the free seats that match, the one expected to finish it first.
+- A slot frees: among the requests that its engine matches, the highest priority; then a model that
+  is loaded, unless another has waited too long; then the model whose turn was longest ago; then the
+  caller who has been served the fewest tokens.
+"""
+
+import heapq
+from collections.abc import Iterable
+from typing import Final
+
+from msgspec import Struct
+
+from tokenferry.scheduler.engines import Engine, Seat, smoothed
+from tokenferry.scheduler.pool import Pool
+from tokenferry.scheduler.prefixes import Prefixes
+from tokenferry.scheduler.tickets import Demand, Ticket
+from tokenferry.turn.models import Model, model_key
+
+#: A loaded model keeps its engine this long while another waits: a few times the cost of a swap.
+SWAP_PATIENCE: Final = 30.0
+# Smaller samples measure the network more than the engine.
+_LEAST_WRITTEN: Final = 8
+_LEAST_READ: Final = 128
+
+
+class QueueFull(Exception):
+    def __init__(self, *, own: bool) -> None:
+        #: The caller's own part of the queue is full, rather than all of it.
+        self.own = own
+
+
+class Outcome(Struct, frozen=True):
+    """How an attempt went. `healthy` is None if it says nothing about the engine."""
+
+    healthy: bool | None = None
+    written: int = 0
+    cached: int = 0  # by the engine's own account
+    reading_seconds: float = 0.0
+    writing_seconds: float = 0.0
+
+
+class Scheduler:
+    def __init__(self, max_waiting: int = 4096, max_waiting_per_caller: int = 1024) -> None:
+        self.max_waiting = max_waiting
+        self.max_waiting_per_caller = max_waiting_per_caller
+        self.pools: dict[str, Pool] = {}
+        self._prefixes = Prefixes()
+        self._rests: list[tuple[float, int, Engine]] = []
+
+    def offer(
+        self, engine: Engine, slots: int, models: Iterable[Model], now: float
+    ) -> list[Ticket]:
+        """An engine joins or changes. With no models it leaves; its tickets are still released."""
+        offered = {model_key(model.name): model for model in models}
+        engine.slots = slots
+        gone = [engine.seats.pop(key) for key in engine.seats.keys() - offered.keys()]
+        for seat in gone:
+            self.pools[seat.key].unfile(seat)
+        for key, model in offered.items():
+            if (kept := engine.seats.get(key)) is None:
+                engine.seats[key] = Seat(engine, key, model)
+                self.pools.setdefault(key, Pool())
+            else:
+                kept.model, kept.loaded = model, model.loaded or kept.running > 0
+        granted = self._refile(engine, now)
+        for seat in gone:  # those who waited for it may now settle for less
+            granted += self._settle(self.pools[seat.key], now)
+            self._forget_if_unused(seat.key)
+        return granted
+
+    def can_serve(self, demand: Demand) -> bool:
+        pool = self.pools.get(demand.model)
+        return bool(pool and pool.matches(demand))
+
+    def any_seat(self, demand: Demand) -> Seat | None:
+        """The least busy match, for work that takes no slot."""
+        if (pool := self.pools.get(demand.model)) is None:
+            return None
+        matches = pool.matches(demand)
+        seats = (seat for seat in pool.seats.values() if seat.traits in matches)
+        return min(seats, key=lambda seat: (seat.engine.remote, seat.engine.busy), default=None)
+
+    def submit(self, ticket: Ticket, now: float) -> list[Ticket]:
+        """Grant a ticket or queue it. Unless this raises `QueueFull`, `release` must follow."""
+        demand = ticket.demand
+        pool = self.pools.get(demand.model) or self.pools.setdefault(demand.model, Pool())
+        ticket.arrived = now
+        account = pool.ledger.enter(ticket.caller)
+        holders = self._prefixes.holders(demand.model, ticket.marks, now)
+        if seats := pool.free_seats(demand, holders):
+            self._grant(ticket, self._choose(pool, ticket, seats, holders), holders, now)
+            return [ticket]
+        own = account.waiting >= self.max_waiting_per_caller
+        if (own or pool.waiting >= self.max_waiting) and not ticket.retry:
+            pool.ledger.leave(ticket.caller)
+            self._forget_if_unused(demand.model)
+            raise QueueFull(own=own)
+        pool.enqueue(ticket)
+        return []
+
+    def release(self, ticket: Ticket, outcome: Outcome, now: float) -> list[Ticket]:
+        """A ticket ends, whether it was waiting or running. Doing so again does nothing."""
+        key = ticket.demand.model
+        granted = []
+        if ticket.waiting:
+            self.pools[key].dequeue(ticket)
+            self.pools[key].ledger.leave(ticket.caller)
+        elif seat := ticket.seat:
+            ticket.seat = None
+            seat.running -= 1
+            seat.engine.busy -= 1
+            self.pools[key].ledger.finish(ticket, outcome.written)
+            self._learn(ticket, seat, outcome, now)
+            granted = self._refile(seat.engine, now)
+        self._forget_if_unused(key)
+        return granted
+
+    def tick(self, now: float) -> list[Ticket]:
+        """Time has passed: rested engines are tried again."""
+        granted = []
+        while self._rests and self._rests[0][0] <= now:
+            engine = heapq.heappop(self._rests)[2]
+            engine.resting = False
+            granted += self._refile(engine, now)
+        return granted
+
+    def _choose(
+        self, pool: Pool, ticket: Ticket, seats: list[Seat], holders: dict[int, int]
+    ) -> Seat:
+        if pool.probation_debt > 0:
+            seats = [seat for seat in seats if seat.engine.share == 1] or seats
+        to_write = min(pool.typical_answer, ticket.max_tokens or pool.typical_answer)
+        return min(
+            seats,
+            key=lambda seat: seat.expected_seconds(
+                max(ticket.tokens - holders.get(seat.id, 0), 1), to_write
+            ),
+        )
+
+    def _grant(self, ticket: Ticket, seat: Seat, holders: dict[int, int], now: float) -> None:
+        pool, engine = self.pools[seat.key], seat.engine
+        ticket.seat, ticket.cached, ticket.was_loaded = seat, holders.get(seat.id, 0), seat.loaded
+        seat.running += 1
+        seat.loaded, seat.last_granted = True, now
+        engine.busy += 1
+        pool.ledger.start(ticket)
+        pool.probation_debt = pool.probation_debt - 1 if engine.share == 1 else 1 / engine.share - 1
+        self._prefixes.note(seat.key, ticket.marks, seat.id, now)
+        for each in engine.seats.values():
+            self.pools[each.key].rerank(each)
+
+    def _learn(self, ticket: Ticket, seat: Seat, outcome: Outcome, now: float) -> None:
+        engine, pool = seat.engine, self.pools[seat.key]
+        if outcome.healthy:
+            engine.succeeded(now)
+            pool.typical_answer = smoothed(pool.typical_answer, outcome.written)
+            if outcome.written >= _LEAST_WRITTEN and outcome.writing_seconds > 0:
+                speed = (outcome.written - 1) / outcome.writing_seconds
+                seat.writing_speed = smoothed(seat.writing_speed, speed)
+            read = ticket.tokens - (outcome.cached or ticket.cached)
+            if read >= _LEAST_READ and ticket.was_loaded and outcome.reading_seconds > 0:
+                seat.reading_speed = smoothed(seat.reading_speed, read / outcome.reading_seconds)
+        elif outcome.healthy is False and (rest := engine.failed()):
+            heapq.heappush(self._rests, (now + rest, engine.id, engine))
+
+    def _refile(self, engine: Engine, now: float) -> list[Ticket]:
+        moved = [seat for seat in engine.seats.values() if self.pools[seat.key].file(seat)]
+        granted = self._fill(engine, now)
+        for seat in moved:
+            granted += self._settle(self.pools[seat.key], now)
+        return granted
+
+    def _settle(self, pool: Pool, now: float) -> list[Ticket]:
+        """A pool's lanes have changed, so any of its free seats may now match a queue."""
+        granted: list[Ticket] = []
+        if pool.waiting:
+            for _, seat_id in sorted(rank for lane in pool.lanes.values() for rank in lane.free):
+                granted += self._fill(pool.seats[seat_id].engine, now)
+        return granted
+
+    def _fill(self, engine: Engine, now: float) -> list[Ticket]:
+        granted = []
+        while engine.busy < engine.slots:
+            candidates = [
+                (self._turn(ticket, seat, now), ticket, seat)
+                for seat in engine.seats.values()
+                if (pool := self.pools[seat.key]).waiting and (ticket := pool.next_for(seat))
+            ]
+            if not candidates:
+                break
+            _, ticket, seat = min(candidates)
+            self.pools[seat.key].dequeue(ticket)
+            self._grant(ticket, seat, self._prefixes.holders(seat.key, ticket.marks, now), now)
+            granted.append(ticket)
+        return granted
+
+    @staticmethod
+    def _turn(ticket: Ticket, seat: Seat, now: float) -> tuple[float, bool, float, float, int]:
+        patient = now - max(ticket.arrived, seat.last_granted) < SWAP_PATIENCE
+        deferred = patient and not seat.loaded
+        return -ticket.priority, deferred, seat.last_granted, ticket.arrived, seat.id
+
+    def _forget_if_unused(self, key: str) -> None:
+        if (pool := self.pools.get(key)) and not (pool.seats or pool.ledger.active):
+            del self.pools[key]

@@ -1,0 +1,113 @@
+"""Engines as the scheduler sees them: their slots, their speed and their health."""
+
+import itertools
+from typing import Any, Final, NamedTuple
+
+from tokenferry.turn.models import Model
+
+#: Tokens a second. An engine that has not been measured looks fast, so that it is tried.
+_UNMEASURED: Final = 1000.0
+#: Reading a prompt is typically this much faster than writing, token for token.
+_READING_RATIO: Final = 25
+_SMOOTHING: Final = 0.3
+#: What loading a model is taken to cost, and twice that if it may evict one that is in use.
+_LOAD_SECONDS: Final = 10.0
+#: Enough to lose a tie against a worker on this relay, and no more.
+_REMOTE_HANDICAP: Final = 1.05
+
+_FAILURES_BEFORE_REST: Final = 3
+_FIRST_REST: Final = 5.0
+_LONGEST_REST: Final = 300.0
+
+#: An untrusted engine has its full share of traffic after this many answers and seconds.
+_PROVEN_ANSWERS: Final = 50
+_PROVEN_SECONDS: Final = 600.0
+_LEAST_SHARE: Final = 0.05
+
+_ids = itertools.count()
+
+
+class Engine:
+    """Slots belong to the engine, whichever of its models they run."""
+
+    def __init__(
+        self, handle: Any, *, now: float, trusted: bool = True, remote: bool = False
+    ) -> None:
+        self.id = next(_ids)
+        #: The caller's own object for this engine.
+        self.handle = handle
+        self.trusted = trusted
+        self.remote = remote
+        self.joined = now
+        self.slots = 0
+        self.busy = 0
+        self.seats: dict[str, Seat] = {}
+        self.answers = 0
+        self.failures = 0
+        self.resting = False
+        #: The part of the traffic that it may take while proven engines are free.
+        self.share = 1.0 if trusted else _LEAST_SHARE
+
+    def succeeded(self, now: float) -> None:
+        self.answers += 1
+        self.failures = 0
+        if not self.trusted:
+            earned = min(self.answers / _PROVEN_ANSWERS, (now - self.joined) / _PROVEN_SECONDS, 1)
+            self.share = max(earned, _LEAST_SHARE)
+
+    def failed(self) -> float | None:
+        """Return how long it should now rest, if it should."""
+        if self.resting:
+            return None
+        self.failures += 1
+        if (excess := self.failures - _FAILURES_BEFORE_REST) < 0:
+            return None
+        self.resting = True
+        return min(_FIRST_REST * (1 << min(excess, 10)), _LONGEST_REST)
+
+
+class Traits(NamedTuple):
+    """All that decides whether a seat may serve a request."""
+
+    abilities: frozenset[str]
+    context: float
+    trusted: bool
+    proven: bool
+    resting: bool
+
+
+class Seat:
+    """One model on one engine."""
+
+    def __init__(self, engine: Engine, key: str, model: Model) -> None:
+        self.id = next(_ids)
+        self.engine = engine
+        self.key = key
+        self.model = model
+        self.loaded = model.loaded
+        self.running = 0
+        self.last_granted = -float("inf")
+        self.writing_speed: float | None = None
+        self.reading_speed: float | None = None
+        #: Where its pool has filed it.
+        self.traits: Traits | None = None
+        self.rank: tuple[float, int] | None = None
+
+    def current_traits(self) -> Traits:
+        engine, context = self.engine, self.model.context or float("inf")
+        return Traits(
+            self.model.abilities, context, engine.trusted, engine.share == 1, engine.resting
+        )
+
+    def expected_seconds(self, unread: float, to_write: float) -> float:
+        engine = self.engine
+        writing = self.writing_speed or _UNMEASURED
+        seconds = unread / (self.reading_speed or writing * _READING_RATIO) + to_write / writing
+        seconds *= 1 + engine.busy / engine.slots  # streams share the GPU
+        if not self.loaded:
+            seconds += _LOAD_SECONDS * (2 if engine.busy else 1)
+        return seconds * _REMOTE_HANDICAP if engine.remote else seconds
+
+
+def smoothed(average: float | None, sample: float) -> float:
+    return sample if average is None else average + _SMOOTHING * (sample - average)

@@ -1,0 +1,113 @@
+"""Whose turn it is: by priority, then by who has been served the fewest tokens."""
+
+import heapq
+import itertools
+from collections import OrderedDict
+from typing import Final
+
+from tokenferry.scheduler.tickets import Ticket
+
+#: So many idle callers keep their debt. Beyond that, the longest gone start afresh.
+_IDLE_ACCOUNTS: Final = 4096
+
+Turn = tuple[float, float, int]
+_order = itertools.count()
+
+
+class Account:
+    __slots__ = ("running", "served", "waiting")
+
+    def __init__(self) -> None:
+        self.served = 0.0
+        self.waiting = 0
+        self.running = 0
+
+
+class Ledger:
+    """Tokens served to each caller of one model.
+
+    `clock` is what a caller who had been there all along would have had. A returning caller starts
+    from it, so that absence earns no credit. It is kept per model: a busy model's clock would put
+    newcomers to a slow one behind its whole backlog.
+    """
+
+    def __init__(self) -> None:
+        self.clock = 0.0
+        self.active: dict[str, Account] = {}
+        self._idle: OrderedDict[str, Account] = OrderedDict()
+
+    def enter(self, caller: str) -> Account:
+        account = self.active.get(caller) or self._idle.pop(caller, None) or Account()
+        self.active[caller] = account
+        if not account.waiting:
+            account.served = max(account.served, self.clock)
+        return account
+
+    def start(self, ticket: Ticket) -> None:
+        account = self.active[ticket.caller]
+        self.clock = max(self.clock, account.served)
+        account.served += ticket.tokens + 1
+        account.running += 1
+
+    def finish(self, ticket: Ticket, written: int) -> None:
+        account = self.active[ticket.caller]
+        account.served += written
+        account.running -= 1
+        self.clock += (ticket.tokens + written) / len(self.active)
+        self.leave(ticket.caller)
+
+    def leave(self, caller: str) -> None:
+        account = self.active[caller]
+        if not (account.waiting or account.running):
+            self._idle[caller] = self.active.pop(caller)
+            if len(self._idle) > _IDLE_ACCOUNTS:
+                self._idle.popitem(last=False)
+
+
+class _Line:
+    """One caller's tickets at one priority, in order."""
+
+    __slots__ = ("account", "tickets")
+
+    def __init__(self, account: Account) -> None:
+        self.account = account
+        self.tickets: OrderedDict[Ticket, None] = OrderedDict()
+
+
+class FairQueue:
+    """A heap of callers, mended lazily: `served` only grows, so a stale entry sits too high."""
+
+    def __init__(self) -> None:
+        self._lines: dict[tuple[str, float], _Line] = {}
+        self._heap: list[tuple[Turn, _Line]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._lines)
+
+    def add(self, ticket: Ticket, account: Account) -> None:
+        line = self._lines.get((ticket.caller, ticket.priority))
+        if line is None:
+            self._lines[ticket.caller, ticket.priority] = line = _Line(account)
+            heapq.heappush(self._heap, ((-ticket.priority, account.served, next(_order)), line))
+        line.tickets[ticket] = None
+        if ticket.retry:
+            line.tickets.move_to_end(ticket, last=False)
+
+    def remove(self, ticket: Ticket) -> None:
+        line = self._lines[ticket.caller, ticket.priority]
+        del line.tickets[ticket]
+        if not line.tickets:
+            del self._lines[ticket.caller, ticket.priority]
+            if len(self._heap) > 2 * len(self._lines) + 16:
+                self._heap = [entry for entry in self._heap if entry[1].tickets]
+                heapq.heapify(self._heap)
+
+    def head(self) -> tuple[Turn, Ticket]:
+        while True:
+            turn, line = self._heap[0]
+            if not line.tickets:
+                heapq.heappop(self._heap)
+            elif turn[1] != line.account.served:
+                heapq.heapreplace(self._heap, ((turn[0], line.account.served, next(_order)), line))
+            else:
+                return turn, next(iter(line.tickets))

@@ -1,0 +1,129 @@
+"""One model's seats and queues, filed so that no decision has to look at them all."""
+
+import bisect
+from typing import Final
+
+from tokenferry.scheduler.engines import Seat, Traits
+from tokenferry.scheduler.fairness import FairQueue, Ledger, Turn
+from tokenferry.scheduler.tickets import Demand, Ticket
+
+#: Free seats are ranked for a request of this size; the best few are then costed for the real one.
+_TYPICAL_PROMPT: Final = 1000
+TYPICAL_ANSWER: Final = 200
+_SHORTLIST: Final = 3
+
+
+class Lane:
+    """Seats with the same traits. The free ones are kept in order of rank."""
+
+    def __init__(self) -> None:
+        self.engine_ids: set[int] = set()
+        self.free: list[tuple[float, int]] = []
+
+
+class Pool:
+    def __init__(self) -> None:
+        self.seats: dict[int, Seat] = {}
+        self.lanes: dict[Traits, Lane] = {}
+        self.queues: dict[Demand, FairQueue] = {}
+        self.ledger = Ledger()
+        self.waiting = 0
+        self.typical_answer = float(TYPICAL_ANSWER)
+        #: Grants to proven seats that must pass before an unproven one is chosen over them again.
+        self.probation_debt = 0.0
+        self._matches: dict[Demand, list[Traits]] = {}
+
+    def file(self, seat: Seat) -> bool:
+        """Bring a seat's place up to date. Return whether it changed lanes."""
+        traits = seat.current_traits()
+        if moved := traits != seat.traits:
+            self.unfile(seat)
+            self.seats[seat.id], seat.traits = seat, traits
+            self.lanes.setdefault(traits, Lane()).engine_ids.add(seat.engine.id)
+            self._matches.clear()
+        self.rerank(seat)
+        return moved
+
+    def rerank(self, seat: Seat) -> None:
+        assert seat.traits is not None
+        free = self.lanes[seat.traits].free
+        if seat.rank is not None:
+            del free[bisect.bisect_left(free, seat.rank)]
+            seat.rank = None
+        if seat.engine.busy < seat.engine.slots:
+            seat.rank = seat.expected_seconds(_TYPICAL_PROMPT, TYPICAL_ANSWER), seat.id
+            bisect.insort(free, seat.rank)
+
+    def unfile(self, seat: Seat) -> None:
+        if seat.traits is None:
+            return
+        lane = self.lanes[seat.traits]
+        if seat.rank is not None:
+            del lane.free[bisect.bisect_left(lane.free, seat.rank)]
+        lane.engine_ids.remove(seat.engine.id)
+        if not lane.engine_ids:
+            del self.lanes[seat.traits]
+        del self.seats[seat.id]
+        seat.traits = seat.rank = None
+        self._matches.clear()
+
+    def matches(self, demand: Demand) -> list[Traits]:
+        """The lanes that may serve a demand.
+
+        Abilities and trust are absolute. Context and health only express a preference: a prompt's
+        size is an estimate, so the engine has the last word, and a fleet in which every engine has
+        been failing must still be tried.
+        """
+        if (known := self._matches.get(demand)) is not None:
+            return known
+        able = [
+            traits
+            for traits, lane in self.lanes.items()
+            if demand.needs <= traits.abilities
+            and (traits.trusted or not demand.trusted_only)
+            and not lane.engine_ids <= demand.avoid
+        ]
+        enough = min(demand.context, max((traits.context for traits in able), default=0))
+        roomy = [traits for traits in able if traits.context >= enough]
+        found = [traits for traits in roomy if not traits.resting] or roomy
+        if not demand.avoid:
+            self._matches[demand] = found
+        return found
+
+    def free_seats(self, demand: Demand, favourites: dict[int, int]) -> list[Seat]:
+        """The free seats worth costing: each lane's best, and those that know the prompt."""
+        matches = self.matches(demand)
+        seats = [
+            self.seats[seat_id]
+            for traits in matches
+            for _, seat_id in self.lanes[traits].free[: _SHORTLIST + len(demand.avoid)]
+        ]
+        for seat_id in favourites:
+            if (seat := self.seats.get(seat_id)) and seat.rank and seat.traits in matches:
+                seats.append(seat)
+        return [seat for seat in seats if seat.engine.id not in demand.avoid]
+
+    def next_for(self, seat: Seat) -> Ticket | None:
+        best: tuple[Turn, Ticket] | None = None
+        for demand, queue in self.queues.items():
+            if seat.traits in self.matches(demand) and seat.engine.id not in demand.avoid:
+                head = queue.head()
+                if best is None or head[0] < best[0]:
+                    best = head
+        return best[1] if best else None
+
+    def enqueue(self, ticket: Ticket) -> None:
+        account = self.ledger.active[ticket.caller]
+        self.queues.setdefault(ticket.demand, FairQueue()).add(ticket, account)
+        ticket.waiting = True
+        account.waiting += 1
+        self.waiting += 1
+
+    def dequeue(self, ticket: Ticket) -> None:
+        queue = self.queues[ticket.demand]
+        queue.remove(ticket)
+        if not queue:
+            del self.queues[ticket.demand]
+        ticket.waiting = False
+        self.ledger.active[ticket.caller].waiting -= 1
+        self.waiting -= 1

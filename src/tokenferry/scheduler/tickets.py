@@ -1,0 +1,59 @@
+"""Requests as the scheduler sees them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tokenferry.scheduler.engines import Seat
+
+
+class Demand(NamedTuple):
+    """What a request asks of a seat. Requests with equal demands share a queue."""
+
+    model: str  # its key
+    needs: frozenset[str] = frozenset()
+    context: int = 0
+    trusted_only: bool = False
+    avoid: frozenset[int] = frozenset()  # engine ids
+
+    @staticmethod
+    def context_class(tokens: int) -> int:
+        """Round up to 1024, 1536, 2048, 3072 and so on, which keeps the queues few."""
+        power = 1 << (max(tokens, 1024) - 1).bit_length()
+        return power * 3 // 4 if 1024 < tokens <= power * 3 // 4 else power
+
+
+class Ticket:
+    """One attempt at a request: waiting, then running on `seat`, then released."""
+
+    __slots__ = (
+        *("arrived", "cached", "caller", "demand", "handle", "marks", "max_tokens", "priority"),
+        *("retry", "seat", "tokens", "waiting", "was_loaded"),
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        demand: Demand,
+        caller: str,
+        *,
+        handle: Any = None,
+        priority: float = 0,
+        tokens: int = 0,
+        max_tokens: int | None = None,
+        marks: Sequence[tuple[int, int]] = (),
+        retry: bool = False,
+    ) -> None:
+        self.demand = demand
+        self.caller = caller
+        #: The caller's own object for this request.
+        self.handle = handle
+        self.priority = priority
+        self.tokens = tokens
+        self.max_tokens = max_tokens
+        self.marks = marks
+        #: It has waited once already, so it goes ahead of its caller's others, full queue or not.
+        self.retry = retry
+        self.waiting = False
+        self.arrived = 0.0
+        self.seat: Seat | None = None
+        self.cached = 0  # prompt tokens that its seat is thought to remember
+        self.was_loaded = True
