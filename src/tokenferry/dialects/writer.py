@@ -42,6 +42,8 @@ class StreamWriter(Writer):
     """One reply, whole or streamed."""
 
     content_type: str = "text/event-stream; charset=utf-8"
+    #: Failures that its clients understand only inside a stream, however early they come.
+    in_band: ClassVar[tuple[Kind, ...]] = ()
     comment: ClassVar[bytes] = b": keep-alive\n\n"
 
     def start(self) -> bytes:

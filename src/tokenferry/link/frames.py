@@ -5,12 +5,14 @@ Old and new versions mix because tags never change, new fields go last with a de
 ignores the tags and fields that it does not know.
 """
 
+import re
+from collections.abc import Callable
 from typing import Annotated, Any, Final, Generic, TypeVar, get_args
 
 import msgspec
 from msgspec import Meta, Struct, msgpack
 
-from tokenferry.turn.events import Count, Event, Label
+from tokenferry.turn.events import Count, Event
 from tokenferry.turn.models import Model, Name, Word
 
 PATH: Final = "/link"
@@ -21,8 +23,18 @@ MAX_MODELS: Final = 512
 MAX_SLOTS: Final = 8192
 #: Token counts take no slot. An engine is given this many at once.
 COUNTS_AT_ONCE: Final = 4
+#: The client headers that may reach an engine. Both sides hold them to these forms.
+ENGINE_HEADERS: Final = {
+    "traceparent": re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}"),
+    "anthropic-beta": re.compile(r"[a-zA-Z0-9, ._-]{1,1024}"),
+}
 
 StreamId = Annotated[int, Meta(ge=0)]
+
+
+def engine_headers(lookup: Callable[[str], str | None]) -> dict[str, str]:
+    found = {name: lookup(name) or "" for name in ENGINE_HEADERS}
+    return {name: value for name, value in found.items() if ENGINE_HEADERS[name].fullmatch(value)}
 
 
 class ProtocolError(Exception):
@@ -99,7 +111,7 @@ class Start(_Frame, tag=6):
     #: Replaces the body's limit on output tokens.
     max_tokens: Count | None = None
     #: The few client headers that may reach an engine.
-    headers: Annotated[dict[Word, Label], Meta(max_length=8)] = {}
+    headers: Annotated[dict[Word, Annotated[str, Meta(max_length=1024)]], Meta(max_length=8)] = {}
 
 
 class Piece(_Frame, tag=7):

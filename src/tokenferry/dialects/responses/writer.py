@@ -66,6 +66,8 @@ def _error_code(failure: Failure) -> str:
 class ResponseWriter(StreamWriter):
     """Keeps the whole answer, since this API repeats it at the end."""
 
+    in_band = (Kind.CONTEXT_LENGTH,)  # Codex compacts only when `response.failed` says so
+
     def __init__(self, request: Request, id: str, created: float) -> None:
         super().__init__(request, id, created)
         self._sequence = -1

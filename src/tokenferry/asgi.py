@@ -1,0 +1,40 @@
+"""The relay for a plain `hypercorn -k trio tokenferry.asgi:app`.
+
+Settings come from `TOKENFERRY_*` variables and the file that `TOKENFERRY_CONFIG` names. Importing
+this module wraps hypercorn's serving function, because an ASGI app has no other way to guard
+connections or to hear of SIGTERM before its streams are cut.
+"""
+
+import sys
+from collections.abc import Awaitable, Callable
+
+import hypercorn.trio.run
+from hypercorn.config import Config, Sockets
+
+from tokenferry.cli.options import load_settings
+from tokenferry.relay.app import RelayApp
+from tokenferry.relay.serve import run_as_process, serving
+from tokenferry.relay.settings import RelaySettings
+from tokenferry.runtime.settings import UsageError
+
+app = RelayApp()
+
+
+async def _serve(
+    _wrapped: object,
+    config: Config,
+    *,
+    sockets: Sockets | None = None,
+    shutdown_trigger: Callable[[], Awaitable[None]] | None = None,
+    **_: object,
+) -> None:
+    try:
+        settings = load_settings(RelaySettings)
+        async with serving(settings, app, (config, sockets or config.create_sockets())) as server:
+            # When one of several processes exits, hypercorn sends the others SIGTERM of its own.
+            await run_as_process(server, shutdown_trigger, second_signal_stops=config.workers <= 1)
+    except UsageError as error:
+        sys.exit(f"tokenferry: {error}")
+
+
+hypercorn.trio.run.worker_serve = _serve  # type: ignore[assignment]

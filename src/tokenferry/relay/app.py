@@ -1,0 +1,52 @@
+"""The Quart app: a relay's routes, put together."""
+
+from typing import Any
+
+from quart import Response
+from quart.sessions import SessionInterface
+from quart_trio import QuartTrio
+
+from tokenferry.relay.core import Relay
+from tokenferry.relay.routes import admission, catalog, errors, gemini, inference, service, textgen
+from tokenferry.relay.routes.context import CALL_KEY
+from tokenferry.relay.server.exchange import HttpExchange, SocketExchange
+
+
+class _NoSessions(SessionInterface):
+    async def open_session(self, app: Any, request: Any) -> None:
+        return None
+
+
+class RelayApp(QuartTrio):
+    asgi_http_class = HttpExchange
+    asgi_websocket_class = SocketExchange
+    session_interface = _NoSessions()  # type: ignore[assignment]
+
+    #: Set by whoever serves the app, once the store is open.
+    relay: Relay
+
+    def __init__(self) -> None:
+        super().__init__("tokenferry.relay", static_folder=None)
+        self.config["MAX_CONTENT_LENGTH"] = None  # routes read bodies themselves, within limits
+        for module in (inference, gemini, textgen, catalog, service):
+            self.register_blueprint(module.routes)
+        self.before_request(self._admit)
+        self.before_websocket(self._admit)
+        self.register_error_handler(Exception, errors.render)
+
+    async def _admit(self) -> Response | None:
+        return await admission.admit(self, self.relay)
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        if scope["type"] == "lifespan":
+            if not hasattr(self, "relay"):
+                await receive()
+                advice = "serve this app with `hypercorn -k trio tokenferry.asgi:app`"
+                await send({"type": "lifespan.startup.failed", "message": advice})
+                return
+        else:
+            admission.tidy_path(scope)
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            scope.pop(CALL_KEY, None)  # it holds the request, which holds the scope

@@ -1,0 +1,138 @@
+"""The workers that are here, what they offer, and the scheduler that shares them out."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from typing import TYPE_CHECKING, Final
+
+import trio
+from msgspec import Struct, structs
+
+from tokenferry.link.frames import COUNTS_AT_ONCE, EngineOffer, Gpu, Start
+from tokenferry.scheduler import Engine, Outcome, Scheduler, Ticket
+from tokenferry.turn.models import Listing
+
+if TYPE_CHECKING:
+    from tokenferry.relay.flight.job import Job
+
+_DEPARTURES_KEPT: Final = 4096
+
+
+class Worker(ABC):
+    """Whatever can run jobs for this relay."""
+
+    def __init__(self, name: str, dialects: frozenset[str], *, trusted: bool) -> None:
+        self.id = secrets.token_hex(4)
+        self.name = name
+        self.dialects = dialects
+        self.trusted = trusted
+        self.remote = False
+        self.gpus: tuple[Gpu, ...] = ()
+        self.since = time.time()
+        self.offers: list[EngineOffer] = []
+        self.engines: dict[int, Engine] = {}
+
+    @abstractmethod
+    def start(self, job: Job, start: Start, body: bytes) -> None:
+        """Begin a job. From now on the worker calls `job.deliver` or `job.lose`."""
+
+    @abstractmethod
+    def forget(self, job: Job, *, cancel: bool) -> None:
+        """The job is over for the relay. `cancel` says that it is not yet over for the worker."""
+
+    @abstractmethod
+    def credit(self, job: Job, amount: int) -> None: ...
+
+    @abstractmethod
+    def dismiss(self, reason: str, *, final: bool) -> None:
+        """End the connection. After a final dismissal the worker should not dial again."""
+
+    def tick(self) -> None:  # noqa: B027
+        """Called once a second."""
+
+
+class Port(Struct):
+    """The way to one of the scheduler's engines."""
+
+    worker: Worker
+    engine: int
+    counting: trio.Semaphore
+
+
+class Fleet:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self.workers: dict[str, Worker] = {}
+        self._departures: OrderedDict[str, float] = OrderedDict()
+
+    def join(self, worker: Worker) -> None:
+        self.workers[worker.id] = worker
+
+    def leave(self, worker: Worker) -> None:
+        self.offer(worker, [])
+        self.workers.pop(worker.id, None)
+
+    def offer(self, worker: Worker, offers: list[EngineOffer]) -> None:
+        now = trio.current_time()
+        worker.offers = offers
+        before = {key for engine in worker.engines.values() for key in engine.seats}
+        offered = {offer.id: offer for offer in offers if offer.models}
+        for id in worker.engines.keys() - offered.keys():
+            self._wake(self.scheduler.offer(worker.engines.pop(id), 0, (), now))
+        for id, offer in offered.items():
+            if id not in worker.engines:
+                port = Port(worker, id, trio.Semaphore(COUNTS_AT_ONCE))
+                worker.engines[id] = Engine(
+                    port, now=now, trusted=worker.trusted, remote=worker.remote
+                )
+            self._wake(self.scheduler.offer(worker.engines[id], offer.slots, offer.models, now))
+        for key in before.difference(*(engine.seats for engine in worker.engines.values())):
+            self.expect_back(key)
+
+    def expect_back(self, model_key: str) -> None:
+        self._departures.pop(model_key, None)
+        self._departures[model_key] = trio.current_time()
+        if len(self._departures) > _DEPARTURES_KEPT:
+            self._departures.popitem(last=False)
+
+    def seconds_gone(self, model_key: str) -> float:
+        """How long ago a worker last stopped offering a model."""
+        return trio.current_time() - self._departures.get(model_key, -float("inf"))
+
+    def submit(self, ticket: Ticket) -> None:
+        self._wake(self.scheduler.submit(ticket, trio.current_time()))
+
+    def release(self, ticket: Ticket, outcome: Outcome = Outcome()) -> None:  # noqa: B008
+        self._wake(self.scheduler.release(ticket, outcome, trio.current_time()))
+
+    def tick(self) -> None:
+        self._wake(self.scheduler.tick(trio.current_time()))
+        for worker in list(self.workers.values()):
+            worker.tick()
+
+    @staticmethod
+    def _wake(granted: list[Ticket]) -> None:
+        for ticket in granted:
+            ticket.handle()
+
+    def listing(self, model_key: str, *, trusted_only: bool = False) -> Listing | None:
+        """A model can do what any of its engines can, since requests go to one that is able."""
+        pool = self.scheduler.pools.get(model_key)
+        seats = [
+            seat
+            for seat in (pool.seats.values() if pool else ())
+            if seat.engine.trusted or not trusted_only
+        ]
+        if not seats:
+            return None
+        workers: set[Worker] = {seat.engine.handle.worker for seat in seats}
+        model = structs.replace(
+            max(seats, key=lambda seat: (seat.engine.trusted, seat.model.size)).model,
+            abilities=frozenset().union(*(seat.model.abilities for seat in seats)),
+            context=max(seat.model.context or 0 for seat in seats) or None,
+            loaded=any(seat.model.loaded for seat in seats),
+        )
+        return Listing(model, len(workers), min(worker.since for worker in workers))

@@ -1,0 +1,1 @@
+"""The life of a request: wait for a slot, attempt, perhaps attempt again, finish."""

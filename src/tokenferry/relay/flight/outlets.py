@@ -1,0 +1,180 @@
+"""The ways in which a reply reaches a client: streamed, whole, or over a WebSocket."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Final
+from urllib.parse import quote
+
+import trio
+
+from tokenferry.dialects.wire import dumps
+from tokenferry.dialects.writer import StreamWriter, Writer
+from tokenferry.relay.server.exchange import HttpExchange, SocketExchange
+from tokenferry.turn.events import Done, Event
+from tokenferry.turn.failure import Failure
+from tokenferry.turn.reply import Reply
+
+#: Below the 60 s after which most proxies give up, and long enough for errors to keep their status.
+KEEP_ALIVE_SECONDS: Final = 15.0
+_NEVER: Final = float("inf")
+_MAX_HEADER: Final = 1024
+_PLAIN: Final = re.compile(r"[\w.:/@,\[\]-]*", re.ASCII)
+
+
+def header_text(values: Iterable[str]) -> str:
+    """Names from workers and clients, made safe for a header."""
+    texts = (v if _PLAIN.fullmatch(v) else quote(v, safe=" :/@[]()$'") for v in values)
+    return ", ".join(texts)[:_MAX_HEADER].strip()
+
+
+class Outlet(ABC):
+    def __init__(self) -> None:
+        #: Sent with the reply's first byte. Later changes have no effect.
+        self.headers: dict[str, str] = {}
+        #: The client has been given content, so an attempt can no longer start from nothing.
+        self.begun = False
+        self.keep_alive_at = _NEVER
+
+    @abstractmethod
+    def add(self, event: Event) -> None: ...
+
+    @abstractmethod
+    def flush_nowait(self) -> bool:
+        """Whether all that was added is now dealt with. If not, `flush` must follow."""
+
+    @abstractmethod
+    async def flush(self) -> None:
+        """Send what was added, or a keep-alive if one is due."""
+
+    @abstractmethod
+    async def fail(self, failure: Failure) -> None:
+        """Tell the client, or raise the failure if it can still be a response of its own."""
+
+    def restart(self) -> None:  # noqa: B027
+        """Forget what was added. Only called while not `begun`."""
+
+
+class WholeReply(Outlet):
+    """Holds its status to the end, so any failure can be retried or reported as it is."""
+
+    def __init__(self, exchange: HttpExchange, writer: Writer) -> None:
+        super().__init__()
+        self._exchange = exchange
+        self._writer = writer
+        self.headers = exchange.headers
+        self._reply = Reply()
+        self._body: bytes | None = None
+
+    def add(self, event: Event) -> None:
+        self._reply.add(event)
+        if type(event) is Done:
+            self._body = dumps(self._writer.whole(self._reply))
+            self._reply = Reply()
+
+    def restart(self) -> None:
+        self._reply = Reply()
+
+    def flush_nowait(self) -> bool:
+        return self._body is None
+
+    async def flush(self) -> None:
+        if self._body is not None:
+            body, self._body = self._body, None
+            await self._exchange.respond(200, {"content-type": "application/json"}, body)
+
+    async def fail(self, failure: Failure) -> None:
+        raise failure
+
+
+class _Stream(Outlet):
+    def __init__(self, writer: StreamWriter) -> None:
+        super().__init__()
+        self._writer = writer
+        self._started = False
+        self._ended = False  # its last event has been added
+        self._closed = False  # and handed over
+        self._pending = b""
+        self.keep_alive_at = trio.current_time() + KEEP_ALIVE_SECONDS
+
+    def _start(self) -> None:
+        if not self._started:
+            self._started = True
+            self._pending = self._writer.start()
+
+    def add(self, event: Event) -> None:
+        if not self.begun:
+            self._start()
+            self.begun = True
+        self._pending += self._writer.write(event)
+        self._ended = type(event) is Done
+
+    async def flush(self) -> None:
+        due = trio.current_time() >= self.keep_alive_at
+        if due and not self._pending and not self._ended:
+            self._start()
+            self._pending += self._writer.keep_alive()
+        if self._started and not self._closed:
+            self._closed = self._ended
+            data, self._pending = self._pending, b""
+            await self._send(data)
+            if data or due:
+                self.keep_alive_at = trio.current_time() + KEEP_ALIVE_SECONDS
+
+    async def fail(self, failure: Failure) -> None:
+        if not self._ended:
+            self._start()
+            self._pending += self._writer.fail(failure)
+            self._ended = True
+        await self.flush()
+
+    @abstractmethod
+    async def _send(self, data: bytes) -> None: ...
+
+
+class StreamedReply(_Stream):
+    """Holds its headers until the first event or keep-alive. Later failures go in-band."""
+
+    def __init__(self, exchange: HttpExchange, writer: StreamWriter) -> None:
+        super().__init__(writer)
+        self._exchange = exchange
+        self.headers = exchange.headers
+
+    def flush_nowait(self) -> bool:
+        if not self._pending:
+            return True
+        written = self._exchange.write_through(self._pending)
+        if written is not None:
+            self._pending = b""
+            self.keep_alive_at = trio.current_time() + KEEP_ALIVE_SECONDS
+        return bool(written)
+
+    async def _send(self, data: bytes) -> None:
+        if not self._exchange.started:
+            headers = {
+                "content-type": self._writer.content_type,
+                "cache-control": "no-cache",
+                "x-accel-buffering": "no",
+            }
+            await self._exchange.start(200, headers)
+        await (self._exchange.end(data) if self._ended else self._exchange.write(data))
+
+    async def fail(self, failure: Failure) -> None:
+        if not (self._started or failure.kind in self._writer.in_band):
+            raise failure
+        await super().fail(failure)
+
+
+class SocketReply(_Stream):
+    """Each line that the writer gives is one text message."""
+
+    def __init__(self, socket: SocketExchange, writer: StreamWriter) -> None:
+        super().__init__(writer)
+        self._socket = socket
+
+    def flush_nowait(self) -> bool:
+        return not self._pending
+
+    async def _send(self, data: bytes) -> None:
+        for line in data.splitlines():
+            await self._socket.send(line.decode())

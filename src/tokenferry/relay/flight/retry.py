@@ -1,0 +1,72 @@
+"""Whether a failed request is tried again, and where not."""
+
+import hashlib
+from collections import OrderedDict
+from typing import Final
+
+import trio
+
+from tokenferry.turn.failure import Failure, Fault, Kind
+
+#: However much progress each makes.
+_MOST_ATTEMPTS: Final = 16
+#: One engine's death may be chance. After two, the request is the likelier cause.
+_MOST_DEATHS: Final = 2
+_QUARANTINE_SECONDS: Final = 60.0
+_QUARANTINE_SIZE: Final = 1024
+#: After these the same engine may soon be well again, so it is worth waiting for.
+_PASSING: Final = (Kind.WORKER_LOST, Kind.ENGINE_DIED, Kind.ENGINE_UNREACHABLE, Kind.DECLINED)
+
+
+class Quarantine:
+    """Bodies that have just crashed engines. SDKs resend on a 5xx, which would crash the rest."""
+
+    def __init__(self) -> None:
+        self._until: OrderedDict[bytes, float] = OrderedDict()
+
+    def add(self, body: bytes) -> None:
+        self._until[hashlib.sha256(body).digest()] = trio.current_time() + _QUARANTINE_SECONDS
+        if len(self._until) > _QUARANTINE_SIZE:
+            self._until.popitem(last=False)
+
+    def check(self, body: bytes) -> None:
+        while self._until and next(iter(self._until.values())) <= trio.current_time():
+            self._until.popitem(last=False)
+        if self._until and hashlib.sha256(body).digest() in self._until:
+            message = "this request has just crashed two engines, so it is refused for a minute"
+            raise Failure(Kind.QUARANTINED, message)
+
+
+class Retries:
+    def __init__(self, attempts: int) -> None:
+        self._fruitless_left = attempts
+        self._deaths = 0
+        self._silent_deaths = 0
+        self.count = 0
+        self.last: Failure | None = None
+        self.avoid: frozenset[int] = frozenset()
+
+    def allow(self, failure: Failure, engine_id: int, *, progress: bool) -> bool:
+        """Note a failed attempt. `progress` is whether it had produced any tokens."""
+        self.count += 1
+        self.last = failure
+        self.avoid |= {engine_id}
+        self._deaths += failure.kind is Kind.ENGINE_DIED
+        self._silent_deaths += failure.kind is Kind.ENGINE_DIED and not progress
+        # A worker that vanishes mid-answer or declines outright says nothing about the request.
+        blameless = failure.kind is Kind.DECLINED or (progress and failure.kind is Kind.WORKER_LOST)
+        self._fruitless_left -= not blameless
+        return (
+            failure.kind.fault is Fault.WORKER
+            and self._fruitless_left > 0
+            and self._deaths < _MOST_DEATHS
+            and self.count < _MOST_ATTEMPTS
+        )
+
+    @property
+    def poisonous(self) -> bool:
+        return self._silent_deaths >= _MOST_DEATHS
+
+    @property
+    def may_come_back(self) -> bool:
+        return self.last is not None and self.last.kind in _PASSING

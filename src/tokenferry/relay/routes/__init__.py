@@ -1,0 +1,1 @@
+"""HTTP and WebSocket routes. Each parses, delegates and renders."""

@@ -1,0 +1,111 @@
+"""Before any route: the path is tidied, the key found and checked, the origin judged."""
+
+import re
+from fnmatch import fnmatchcase
+from typing import Any, Final
+from urllib.parse import urlsplit
+
+from quart import Quart, Response
+from quart.wrappers import BaseRequestWebsocket
+
+from tokenferry.relay.access.caller import Caller
+from tokenferry.relay.core import Relay
+from tokenferry.relay.routes.context import CALL_KEY, Audience, Call, incoming, scope_of
+from tokenferry.relay.server.exchange import SCOPE_KEY, HttpExchange
+from tokenferry.relay.settings import RelaySettings
+from tokenferry.turn.failure import Failure, Kind
+
+_PATH_SECRET: Final = "tokenferry.secret"
+_KEY_PREFIX: Final = re.compile(r"/k/([^/]*)(.*)", re.IGNORECASE | re.DOTALL)
+# A base URL that ends in /v1, given to an SDK that adds its own prefix.
+_DOUBLED: Final = re.compile(r"^/v1(?=/(v1|v1beta|api)/)")
+
+
+def tidy_path(scope: dict[str, Any]) -> None:
+    """Let routes match whatever their letter case and slashes, and take a key out of the path."""
+    path: str = scope["path"]
+    if not path.startswith("/"):
+        path = path.partition("://")[2].partition("/")[2]
+    root = scope.get("root_path", "")
+    path = "/" + "/".join(filter(None, path.removeprefix(root).split("/")))
+    if keyed := _KEY_PREFIX.fullmatch(path):
+        scope[_PATH_SECRET], path = keyed[1], keyed[2] or "/"
+    scope["path"], scope["root_path"] = _DOUBLED.sub("", path.lower()), ""
+
+
+def _secrets(source: BaseRequestWebsocket) -> list[str]:
+    headers = source.headers
+    scheme, _, token = headers.get("authorization", "").strip().partition(" ")
+    found = (
+        scope_of(source).get(_PATH_SECRET),
+        token if scheme.lower() == "bearer" else scheme,
+        headers.get("x-api-key"),
+        headers.get("x-goog-api-key"),
+        source.args.get("key"),
+    )
+    return [secret.strip() for secret in found if secret and secret.strip()]
+
+
+def _hostname(authority: str) -> str:
+    try:
+        return (urlsplit(f"//{authority}").hostname or "").rstrip(".")
+    except ValueError:
+        return ""
+
+
+def _is_listed_origin(origin: str, settings: RelaySettings) -> bool:
+    plain = origin.isascii() and origin.isprintable()
+    return plain and any(
+        fnmatchcase(origin.lower(), glob.lower().rstrip("/")) for glob in settings.cors_origins
+    )
+
+
+def _check_keyless(source: BaseRequestWebsocket, settings: RelaySettings) -> None:
+    """Without this, any page that the user opens could use an open relay through their browser."""
+    host = source.headers.get("host", "")
+    if settings.hosts and _hostname(host) not in map(_hostname, settings.hosts):
+        raise Failure(Kind.FORBIDDEN, "this Host name is not among the relay's `hosts`")
+    origin = source.headers.get("origin")
+    if origin is None or origin.lower().partition("://")[2] == host.lower():
+        return
+    if not _is_listed_origin(origin, settings):
+        raise Failure(Kind.FORBIDDEN, "this Origin is not among the relay's `cors_origins`")
+
+
+def _cross_origin_headers(source: BaseRequestWebsocket, settings: RelaySettings) -> dict[str, str]:
+    origin = source.headers.get("origin")
+    if origin is None or not _is_listed_origin(origin, settings):
+        return {}
+    headers = {
+        "access-control-allow-origin": origin,
+        "access-control-expose-headers": "*",
+        "vary": "origin",
+    }
+    if source.method == "OPTIONS":
+        asked = source.headers.get("access-control-request-headers", "")
+        headers["access-control-allow-headers"] = ", ".join(re.findall(r"[A-Za-z0-9-]+", asked))
+        headers["access-control-allow-methods"] = "GET, POST, PATCH, DELETE"
+        headers["access-control-max-age"] = "600"
+    return headers
+
+
+async def admit(app: Quart, relay: Relay) -> Response | None:
+    source = incoming()
+    scope = scope_of(source)
+    if isinstance(exchange := scope[SCOPE_KEY], HttpExchange):
+        exchange.headers["x-content-type-options"] = "nosniff"
+        exchange.headers |= _cross_origin_headers(source, relay.settings)
+    if source.method == "OPTIONS":
+        return Response(status=204)
+    if source.endpoint is None:
+        return None  # Quart raises its 404 or 405 next
+    address = scope["client"][0] if scope.get("client") else "unix"
+    who: Audience = getattr(app.view_functions[source.endpoint], "audience", "admin")
+    if who == "public":
+        caller = Caller(address, address)
+    else:
+        caller = await relay.gate.admit(_secrets(source), who, address)
+        if caller.key is None:
+            _check_keyless(source, relay.settings)
+    scope[CALL_KEY] = Call(relay, source, caller)
+    return None

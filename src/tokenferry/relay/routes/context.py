@@ -1,0 +1,100 @@
+"""What a route has to work with, and the steps that all routes take alike."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, Final, Literal, TypeVar
+
+import trio
+from quart import Response, has_websocket_context, request, websocket
+from quart.wrappers import BaseRequestWebsocket
+
+from tokenferry.dialects.wire import dumps
+from tokenferry.relay.access.caller import Caller
+from tokenferry.relay.budget import Hold
+from tokenferry.relay.core import Relay
+from tokenferry.relay.server.exchange import SCOPE_KEY, HttpExchange, SocketExchange
+from tokenferry.relay.settings import MIB
+from tokenferry.relay.store.records import Role
+from tokenferry.turn.failure import Failure, Kind
+
+CALL_KEY: Final = "tokenferry.call"
+#: The slowest upload that is waited for, in bytes a second, so that a trickle cannot hold memory.
+_SLOWEST_UPLOAD: Final = 8192
+
+Audience = Role | Literal["public"]
+View = TypeVar("View", bound=Callable[..., Awaitable[object]])
+
+
+def audience(who: Audience) -> Callable[[View], View]:
+    """Say who may use a route. One that does not say is for admins."""
+
+    def mark(view: View) -> View:
+        view.audience = who  # type: ignore[attr-defined]
+        return view
+
+    return mark
+
+
+class Call:
+    """One admitted request or WebSocket."""
+
+    def __init__(self, relay: Relay, incoming: BaseRequestWebsocket, caller: Caller) -> None:
+        self.relay = relay
+        self.incoming = incoming
+        self.caller = caller
+
+    @property
+    def exchange(self) -> HttpExchange:
+        exchange: HttpExchange = scope_of(self.incoming)[SCOPE_KEY]
+        return exchange
+
+    @property
+    def socket(self) -> SocketExchange:
+        socket: SocketExchange = scope_of(self.incoming)[SCOPE_KEY]
+        return socket
+
+    async def body(self, hold: Hold, limit: int | None = None) -> bytes:
+        settings, headers = self.relay.settings, self.incoming.headers
+        limit = limit or settings.max_body
+        if headers.get("content-encoding", "identity").lower() != "identity":
+            raise Failure(Kind.BAD_REQUEST, "send the body uncompressed, without Content-Encoding")
+        announced = headers.get("content-length", 0, type=int)
+        pieces: list[bytes] = []
+        began = trio.current_time()
+        with trio.move_on_after(settings.client_timeout) as patience:
+            if announced <= limit:
+                async for piece in self.exchange.body():
+                    hold.grow(len(piece))
+                    if hold.size > limit:
+                        break
+                    pieces.append(piece)
+                    earned = began + hold.size / _SLOWEST_UPLOAD
+                    patience.deadline = min(earned, trio.current_time()) + settings.client_timeout
+        if patience.cancelled_caught:
+            raise Failure(Kind.SLOW_CLIENT, "the request's body arrived too slowly")
+        if max(announced, hold.size) > limit:
+            message = f"the request's body is larger than the limit of {limit / MIB:g} MiB"
+            raise Failure(Kind.TOO_LARGE, message)
+        return b"".join(pieces)
+
+    async def small_body(self) -> bytes:
+        with Hold(self.relay.budget) as hold:
+            return await self.body(hold, MIB)
+
+
+def incoming() -> BaseRequestWebsocket:
+    proxy: Any = websocket if has_websocket_context() else request
+    found: BaseRequestWebsocket = proxy._get_current_object()
+    return found
+
+
+def scope_of(source: BaseRequestWebsocket) -> dict[str, Any]:
+    return source.scope  # type: ignore[return-value]
+
+
+def current_call() -> Call:
+    call: Call = scope_of(incoming())[CALL_KEY]
+    return call
+
+
+def json_response(value: object, status: int = 200) -> Response:
+    return Response(dumps(value), status, content_type="application/json")

@@ -1,0 +1,56 @@
+"""Every error, in the shape that the route's clients read."""
+
+from quart import Response
+from quart.wrappers import BaseRequestWebsocket
+from werkzeug.exceptions import HTTPException, MethodNotAllowed
+from werkzeug.routing import WebsocketMismatch
+
+from tokenferry.dialects import anthropic, gemini, ollama, openai, textgen
+from tokenferry.dialects.dialect import ErrorShape
+from tokenferry.relay.routes.catalog import speaks_anthropic, speaks_gemini
+from tokenferry.relay.routes.context import incoming, json_response
+from tokenferry.runtime.logs import describe, log
+from tokenferry.turn.failure import Failure, Kind
+
+
+def _shape(source: BaseRequestWebsocket) -> ErrorShape:
+    """From the path and headers, so that it is known before a body is read or a route is found."""
+    path = source.path
+    if path.startswith("/api/"):
+        return textgen.error_body if path.startswith("/api/v1/") else ollama.CHAT.error
+    if speaks_gemini(source):
+        return gemini.error_body
+    return anthropic.error_body if speaks_anthropic(source) else openai.CHAT.error
+
+
+def _as_failure(error: Exception, source: BaseRequestWebsocket) -> Failure:
+    route = f"{source.method} {source.path[:200]}"
+    match error:
+        case Failure():
+            return error
+        case MethodNotAllowed():
+            allowed = sorted(set(error.valid_methods or ()) - {"OPTIONS", "HEAD"})
+            return Failure(Kind.WRONG_METHOD, f"{route} is not allowed; use {' or '.join(allowed)}")
+        case WebsocketMismatch() if not source.scheme.startswith("ws"):
+            message = f"{route} is a WebSocket; a proxy on the way must pass the Upgrade header"
+            return Failure(Kind.BAD_REQUEST, message)
+        case HTTPException(code=404) | WebsocketMismatch():
+            return Failure(Kind.NOT_FOUND, f"there is no route {route}")
+        case HTTPException(code=int(code)) if code < 500:
+            return Failure(Kind.BAD_REQUEST, error.description or error.name)
+    log.error("a request failed unexpectedly", error=describe(error))
+    return Failure(Kind.INTERNAL, "the relay failed unexpectedly; its log says where")
+
+
+async def render(error: Exception) -> Response:
+    source = incoming()
+    failure = _as_failure(error, source)
+    response = json_response(_shape(source)(failure), failure.kind.status)
+    if failure.retry_after or failure.kind.status in (429, 503):
+        response.headers["retry-after"] = str(failure.retry_after or 2)
+    if failure.kind is Kind.UNAUTHENTICATED:
+        response.headers["www-authenticate"] = "Bearer"
+    if isinstance(error, MethodNotAllowed):
+        response.headers["allow"] = ", ".join(sorted(error.valid_methods or ()))
+    error.__traceback__ = None  # its frames hold the body, and they and it hold each other
+    return response

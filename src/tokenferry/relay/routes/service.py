@@ -1,0 +1,33 @@
+"""The relay's own routes: its health, and the door for workers."""
+
+from quart import Blueprint, Response
+
+from tokenferry.dialects.ollama.catalog import GREETING
+from tokenferry.link import frames
+from tokenferry.relay.routes.context import audience, current_call, json_response
+from tokenferry.relay.worker_link import LinkedWorker, read_hello
+
+routes = Blueprint("service", __name__)
+
+
+@routes.get("/")
+@audience("public")
+async def home() -> Response:
+    return Response(GREETING, content_type="text/plain; charset=utf-8")
+
+
+@routes.get("/healthz")
+@audience("public")
+async def health() -> Response:
+    if current_call().relay.draining:
+        return json_response({"status": "draining"}, 503)
+    return json_response({"status": "ok"})
+
+
+@routes.websocket(frames.PATH)
+@audience("worker")
+async def link() -> None:
+    call = current_call()
+    call.relay.check_capacity()
+    if hello := await read_hello(call.socket):
+        await LinkedWorker(call.relay.fleet, hello, trusted=True).serve(call.socket)

@@ -1,0 +1,132 @@
+"""From the name that a client used to the models that may answer it."""
+
+from collections.abc import Iterable, Iterator
+from typing import Final
+
+from msgspec import structs
+
+from tokenferry.relay.access.caller import Caller
+from tokenferry.relay.fleet import Fleet
+from tokenferry.relay.flight.ask import Ask
+from tokenferry.relay.settings import RelaySettings
+from tokenferry.scheduler import Demand
+from tokenferry.turn.failure import Failure, Kind, invalid, uncarried
+from tokenferry.turn.models import TOOLS, VISION, Listing, matches, model_key, plain_name
+
+_NAMES_SHOWN: Final = 40
+_MAX_NAME: Final = 256
+_LACKS: Final = {
+    "generate": "does not generate text",
+    "embed": "does not make embeddings",
+    "rerank": "does not rerank",
+    TOOLS: "does not support `tools`",
+    VISION: "does not support images",
+}
+
+
+def _is_glob(name: str) -> bool:
+    return any(mark in name for mark in "*?[")
+
+
+class Router:
+    def __init__(self, fleet: Fleet, settings: RelaySettings) -> None:
+        self._fleet = fleet
+        self.configure(settings)
+
+    def configure(self, settings: RelaySettings) -> None:
+        self._default = settings.default_model
+        self._grace = settings.model_grace
+        self._globs = {n: models for n, models in settings.aliases.items() if _is_glob(n)}
+        self._aliases = {
+            model_key(n): (n, models) for n, models in settings.aliases.items() if not _is_glob(n)
+        }
+
+    def _targets(self, name: str, caller: Caller) -> list[tuple[str, bool]]:
+        """Model keys in order of preference, each with whether only trusted workers will do."""
+        key = model_key(name)
+        if key in self._aliases:
+            return [(model_key(model), False) for model in self._aliases[key][1]]
+        for glob, models in self._globs.items():
+            if matches(key, [glob]):
+                # A real model beats a glob, unless a stranger offers it to catch that traffic.
+                return [(key, True), *((model_key(model), False) for model in models)]
+        return [(key, False)]
+
+    def demands(self, ask: Ask, caller: Caller) -> list[Demand]:
+        """What would serve a request, best first."""
+        tokens = ask.measure.tokens if ask.operation == "generate" else 0
+        context = Demand.context_class(tokens)
+        needs = [ask.needs | ask.wishes, ask.needs] if ask.wishes else [ask.needs]
+        return [
+            Demand(key, each, context, trusted_only)
+            for key, trusted_only in self._targets(ask.model, caller)
+            for each in needs
+        ]
+
+    def servable(self, demands: Iterable[Demand], avoid: frozenset[int]) -> Iterator[Demand]:
+        avoiding = (demand._replace(avoid=avoid) if avoid else demand for demand in demands)
+        return filter(self._fleet.scheduler.can_serve, avoiding)
+
+    def awaited(self, demands: Iterable[Demand]) -> Demand | None:
+        """A demand for a model whose last worker has only just left."""
+        for demand in reversed(list(demands)):
+            gone = not self._fleet.listing(demand.model, trusted_only=demand.trusted_only)
+            if gone and self._fleet.seconds_gone(demand.model) < self._grace:
+                return demand
+        return None
+
+    def refusal(self, ask: Ask, caller: Caller) -> Failure:
+        """Why nothing can serve a request."""
+        listing = self.find(ask.model, caller)
+        if listing is None:
+            return self.unknown(ask.model, caller)
+        lacking = ask.needs - listing.model.abilities
+        for need, lack in _LACKS.items():
+            if need in lacking:
+                field = "tools" if need == TOOLS else None
+                return Failure(Kind.UNSUPPORTED, f"the model {ask.model!r} {lack}", field=field)
+        if ask.native_only:
+            reason = f"it needs an engine that speaks {ask.dialect.name}, and this model has none"
+            return uncarried(ask.native_only[0], reason)
+        needs = ", ".join(sorted(ask.needs))
+        return Failure(Kind.UNSUPPORTED, f"no one worker of {ask.model!r} has all of: {needs}")
+
+    def unknown(self, name: str, caller: Caller) -> Failure:
+        message = f"model {name[:_MAX_NAME]!r} not found; {self.available(caller)}"
+        return Failure(Kind.MODEL_NOT_FOUND, message, field="model")
+
+    def available(self, caller: Caller) -> str:
+        names = [plain_name(listing.model.name) for listing in self.listings(caller)]
+        if not names:
+            return "no worker is sharing a model right now"
+        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+        return f"available: {', '.join(names[:_NAMES_SHOWN])}{more}"
+
+    def named(self, name: str, caller: Caller, *, optional: bool = False) -> str:
+        """The model that a request means. `optional` is for APIs that have no such field."""
+        if len(name) > _MAX_NAME:
+            raise invalid("model", f"is longer than {_MAX_NAME} characters")
+        if name := name.strip() or self._default or "":
+            return name
+        if not optional:
+            raise invalid("model", f"is missing; {self.available(caller)}")
+        writers = [x for x in self.listings(caller) if "generate" in x.model.abilities]
+        if len(writers) == 1:
+            return plain_name(writers[0].model.name)
+        advice = "add ?model=NAME to the URL, or start the relay with --default-model"
+        kind = Kind.BAD_REQUEST if writers else Kind.MODEL_NOT_FOUND
+        raise Failure(kind, f"no model was named ({self.available(caller)}); {advice}")
+
+    def find(self, name: str, caller: Caller) -> Listing | None:
+        for key, trusted_only in self._targets(name, caller):
+            if listing := self._fleet.listing(key, trusted_only=trusted_only):
+                if key != model_key(name):
+                    listing.model = structs.replace(listing.model, name=name)
+                return listing
+        return None
+
+    def listings(self, caller: Caller) -> list[Listing]:
+        names = {key: key for key in self._fleet.scheduler.pools}
+        names |= {key: name for key, (name, _) in self._aliases.items()}
+        found = ((key, self.find(names[key], caller)) for key in sorted(names))
+        return [listing for _, listing in found if listing]

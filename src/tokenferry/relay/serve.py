@@ -1,0 +1,92 @@
+"""Running a relay: its store, its background work and its server, started and stopped in order."""
+
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+
+import trio
+from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.config import Config, Sockets
+
+from tokenferry.relay.app import RelayApp
+from tokenferry.relay.core import Relay
+from tokenferry.relay.server.hosting import host, quiet_config
+from tokenferry.relay.settings import RelaySettings
+from tokenferry.relay.store.sqlite import open_sqlite
+from tokenferry.runtime.addresses import parse_bind
+from tokenferry.runtime.process import collect_garbage, watch_signals
+from tokenferry.runtime.settings import UsageError
+
+
+@dataclass
+class Serving:
+    relay: Relay
+    urls: list[str]
+    #: Set it to drain and stop.
+    stopping: trio.Event
+    stopped: trio.Event
+
+
+def listen(bind: str) -> tuple[Config, Sockets]:
+    if not bind.startswith(("unix:", "fd://")):
+        name, port = parse_bind(bind)
+        bind = f"[{name}]:{port}" if ":" in name else f"{name}:{port}"
+    config = quiet_config(bind)
+    try:
+        return config, config.create_sockets()
+    except OSError as error:
+        raise UsageError(f"cannot listen on {bind} (--bind): {error.strerror}") from None
+
+
+@contextlib.asynccontextmanager
+async def serving(
+    settings: RelaySettings,
+    app: RelayApp | None = None,
+    listening: tuple[Config, Sockets] | None = None,
+) -> AsyncIterator[Serving]:
+    """Serve for the length of the block. Leaving it early cuts every connection."""
+    app = app or RelayApp()
+    stopping, stopped = trio.Event(), trio.Event()
+    async with open_sqlite(settings.data) as store:
+        config, sockets = listening or listen(settings.bind)
+        app.relay = relay = Relay(settings, store)
+
+        async def drained() -> None:
+            await stopping.wait()
+            await relay.drain()
+
+        async def serve(task_status: trio.TaskStatus[list[str]]) -> None:
+            await host(ASGIWrapper(app), config, sockets, relay.connections, drained, task_status)
+            stopped.set()
+
+        async with trio.open_nursery() as nursery:
+            await nursery.start(relay.run)
+            urls = await nursery.start(serve)
+            try:
+                yield Serving(relay, urls, stopping, stopped)
+            finally:
+                relay.connections.abort_all()
+                nursery.cancel_scope.cancel()
+
+
+async def run_as_process(
+    server: Serving,
+    trigger: Callable[[], Awaitable[None]] | None = None,
+    *,
+    second_signal_stops: bool = True,
+) -> None:
+    """Take charge of signals and garbage collection until the relay has stopped."""
+    hurry = server.relay.hurry if second_signal_stops else server.stopping.set
+
+    async def follow(trigger: Callable[[], Awaitable[None]]) -> None:
+        await trigger()
+        server.stopping.set()
+
+    async with trio.open_nursery() as nursery:
+        await nursery.start(watch_signals, server.stopping.set, hurry)
+        nursery.start_soon(collect_garbage, partial(len, server.relay.flights))
+        if trigger:
+            nursery.start_soon(follow, trigger)
+        await server.stopped.wait()
+        nursery.cancel_scope.cancel()

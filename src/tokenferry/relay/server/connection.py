@@ -1,0 +1,194 @@
+"""One TCP connection, guarded against hypercorn's faults and open to write-through."""
+
+import contextlib
+import socket
+import struct
+from typing import Any, Final
+
+import hypercorn.protocol.ws_stream
+import hypercorn.trio.run
+import trio
+from hypercorn.events import Closed, Event, RawData
+from hypercorn.protocol.h11 import H11Protocol
+from hypercorn.protocol.ws_stream import WSStream
+from hypercorn.trio.tcp_server import TCPServer
+
+from tokenferry.runtime.logs import describe, log
+
+_READ_SIZE: Final = 2**16
+#: What a client may send ahead while an answer to it is under way.
+_MAX_PIPELINED: Final = 2**20
+#: For a WebSocket's handler to read the messages that came before the close.
+_CLOSING_SECONDS: Final = 5.0
+
+
+class Connections:
+    """A server's open connections. hypercorn hands this to each through its config."""
+
+    def __init__(self, stall_seconds: float) -> None:
+        self.stall_seconds = stall_seconds
+        self.open: set[Connection] = set()
+
+    def abort_all(self) -> None:
+        for connection in list(self.open):
+            connection.abort()
+
+
+class Connection(TCPServer):
+    """hypercorn's connection, with these differences.
+
+    - An exception ends this connection only, where hypercorn's would end the process.
+    - A send can be cancelled, and a peer that stops reading is cut off after a deadline.
+    - The peer's hang-up cancels its request at once, whatever else it has sent.
+    - `write_nowait` sends without waking a task.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._all: Connections = self.config.connections  # type: ignore[attr-defined]
+        self.stall_seconds = self._all.stall_seconds
+        self._scope = trio.CancelScope()
+        stream: Any = self.stream
+        #: False under hypercorn's own TLS, where the socket's bytes are not ours to write.
+        self.plain = isinstance(stream, trio.SocketStream)
+        self._trio_socket = (stream if self.plain else stream.transport_stream).socket
+        # The socket object, never its descriptor: once closed, that number is another client's.
+        self._socket: socket.socket = self._trio_socket._sock
+        self._unsent = bytearray()
+
+    async def run(self) -> None:
+        self.state = {**self.state, "connection": self}
+        self._all.open.add(self)
+        try:
+            with self._scope:
+                await super().run()
+        except Exception as error:
+            if not self._scope.cancel_called:
+                log.info("dropped a connection", error=describe(error))
+        finally:
+            self._all.open.remove(self)
+            self._trio_socket.close()
+            # Break hypercorn's reference cycles, so that memory is freed without the collector.
+            if wrapper := self.__dict__.pop("protocol", None):
+                wrapper.protocol.__dict__.clear()
+            self.state = {}
+
+    def abort(self) -> None:
+        """Close the socket and cancel everything that runs for it."""
+        self._scope.cancel()
+        self._trio_socket.close()
+
+    def write_nowait(self, data: bytes) -> bool:
+        """Send what the socket takes, and keep the rest, already framed, ahead of any later bytes.
+
+        Returns whether nothing is left. If something is, `flush` must follow.
+        """
+        if self._unsent:
+            self._unsent += data
+            return False
+        if data and (sent := self._send_some(data)) < len(data):
+            self._unsent += memoryview(data)[sent:]
+        return not self._unsent
+
+    def _send_some(self, data: bytes | bytearray) -> int:
+        try:
+            return self._socket.send(data)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            self.abort()
+            return len(data)
+
+    async def flush(self) -> None:
+        """If this is cancelled, the bytes stay queued in order, so the stream is never torn."""
+        while self._unsent:
+            async with self.send_lock:
+                with trio.move_on_after(self.stall_seconds) as patience:
+                    with contextlib.suppress(trio.ClosedResourceError, OSError, ValueError):
+                        await self._trio_socket.wait_writable()
+                    del self._unsent[: self._send_some(self._unsent)]
+                if patience.cancelled_caught:
+                    self.cut_off()
+
+    def cut_off(self) -> None:
+        """Reset a peer that has stopped reading, so the kernel drops what it holds for it too."""
+        with contextlib.suppress(OSError):
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self._unsent.clear()
+        self.abort()
+
+    async def protocol_send(self, event: Event) -> None:
+        if not isinstance(event, RawData):
+            await super().protocol_send(event)
+        elif not self.plain:
+            await self._send_encrypted(event.data)
+        elif not self.write_nowait(event.data):
+            await self.flush()
+
+    async def _send_encrypted(self, data: bytes) -> None:
+        async with self.send_lock:
+            for start in range(0, len(data), _READ_SIZE):
+                try:  # a cancelled write would tear a TLS record
+                    with trio.fail_after(self.stall_seconds, shield=True):
+                        await self.stream.send_all(data[start : start + _READ_SIZE])
+                except (trio.TooSlowError, trio.BrokenResourceError, trio.ClosedResourceError):
+                    self.cut_off()
+                    return
+
+    async def receive(self) -> bytes:
+        try:
+            return bytes(await self.stream.receive_some(_READ_SIZE))
+        except (trio.BrokenResourceError, trio.ClosedResourceError):
+            return b""
+
+    async def _read_data(self) -> None:
+        if isinstance(http1 := self.protocol.protocol, H11Protocol):
+            http1.can_read = _WatchfulPause(self, http1)
+        websocket = None
+        while data := await self.receive():
+            await self.protocol.handle(RawData(data))
+            if isinstance(stream := getattr(self.protocol.protocol, "stream", None), WSStream):
+                websocket = stream
+                # hypercorn has sent close 1009, but would go on buffering the message.
+                if stream.buffer.length > stream.buffer.max_length:
+                    break
+        if websocket is None:
+            self.abort()
+            return
+        self._scope.relative_deadline = _CLOSING_SECONDS
+        await self.protocol.handle(Closed())
+        await self.idle_task.stop()
+
+
+class _WatchfulPause:
+    """hypercorn stops reading when bytes follow a request, and misses a hang-up. This reads on."""
+
+    def __init__(self, connection: Connection, http1: H11Protocol) -> None:
+        self._connection = connection
+        self._http1 = http1
+        self._scope: trio.CancelScope | None = None
+
+    async def wait(self) -> None:
+        with trio.CancelScope() as self._scope:
+            ahead = 0
+            while ahead < _MAX_PIPELINED and (data := await self._connection.receive()):
+                self._http1.connection.receive_data(data)
+                ahead += len(data)
+            self._connection.abort()
+            await trio.sleep_forever()
+
+    async def set(self) -> None:
+        if self._scope:
+            self._scope.cancel()
+
+    async def clear(self) -> None:
+        self._scope = None
+
+    def is_set(self) -> bool:
+        return self._scope is not None and self._scope.cancel_called
+
+
+def install() -> None:
+    hypercorn.trio.run.TCPServer = Connection  # type: ignore[attr-defined, assignment]
+    # hypercorn accepts permessage-deflate whenever offered, and inflates before its size check.
+    hypercorn.protocol.ws_stream.server_extensions_handshake = lambda *_: None  # type: ignore[attr-defined]

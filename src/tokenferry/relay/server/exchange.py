@@ -1,0 +1,184 @@
+"""One request or WebSocket under Quart, with its handler in charge of all reading and writing.
+
+Quart-Trio's own classes buffer a body before anyone has checked a key, run a streamed reply after
+its handler has returned, drop a WebSocket's last messages, and cancel hypercorn's cleanup at the
+end of a response. Here a handler reads when it chooses and streams before it returns, so leaving
+its scope is the only cleanup there is.
+"""
+
+from collections.abc import AsyncIterator, Mapping
+from typing import Any, Final
+
+import trio
+from quart import Response
+from quart_trio.asgi import TrioASGIHTTPConnection, TrioASGIWebsocketConnection
+
+from tokenferry.relay.server.connection import Connection
+
+SCOPE_KEY: Final = "tokenferry.exchange"
+#: Closing with a body unread resets the connection, and an SDK then shows that, not our error.
+_LINGER_SECONDS: Final = 10.0
+
+
+class HttpExchange(TrioASGIHTTPConnection):
+    scope: Any
+
+    async def __call__(self, receive: Any, send: Any) -> None:
+        self._receive, self._send = receive, send
+        self.connection: Connection = self.scope["state"]["connection"]
+        #: Sent with the response, whether the handler streams it or returns it.
+        self.headers: dict[str, str] = {}
+        self.started = False
+        self._ended = False
+        self._body_read = False
+        self._multiplexed = self.scope["http_version"] >= "2"
+        # Elsewhere the bytes on the socket are not a chunk's: TLS, HTTP/2, HTTP/1.0 and HEAD.
+        self._chunked = (
+            self.connection.plain
+            and self.scope["http_version"] == "1.1"
+            and self.scope["method"] != "HEAD"
+        )
+        self.scope[SCOPE_KEY] = self
+        try:
+            async with trio.open_nursery() as self.nursery:
+                response = await self.app.handle_request(self._create_request_from_scope(send))
+                if not self.started:
+                    assert isinstance(response, Response)
+                    await self._send_returned(response)
+                elif not self._ended:  # the handler broke off, so the stream must not end well
+                    self.connection.abort()
+                self.nursery.cancel_scope.cancel()
+        finally:
+            del self.scope[SCOPE_KEY]
+
+    async def body(self) -> AsyncIterator[bytes]:
+        while not self._body_read:
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                self.nursery.cancel_scope.cancel()
+                await trio.sleep_forever()
+            self._body_read = not message.get("more_body")
+            if self._body_read and self._multiplexed:
+                self.nursery.start_soon(self._watch_for_reset)
+            if message["body"]:
+                yield message["body"]
+
+    async def _watch_for_reset(self) -> None:
+        """An HTTP/2 stream can end while its connection lives on."""
+        await self._receive()
+        self.nursery.cancel_scope.cancel()
+
+    async def start(self, status: int, headers: Mapping[str, str]) -> None:
+        self.started = True
+        pairs = [
+            (k.lower().encode(), v.encode()) for k, v in (self.headers | dict(headers)).items()
+        ]
+        with trio.CancelScope(shield=True):  # hypercorn's state breaks if this is cut in two
+            await self._send({"type": "http.response.start", "status": status, "headers": pairs})
+
+    async def write(self, data: bytes) -> None:
+        """Also sends whatever `write_through` left over."""
+        await self.connection.flush()
+        if data:
+            await self._send_body(data, more=True)
+
+    def write_through(self, data: bytes) -> bool | None:
+        """Send a piece of a streamed body from any task, without waiting.
+
+        Returns None if this reply cannot be written so, and False if the socket took only a part,
+        in which case the handler must `write` next. Call it only while the handler is not writing.
+        """
+        if not (self._chunked and self.started):
+            return None
+        # An empty chunk would end the body.
+        return self.connection.write_nowait(b"%x\r\n%b\r\n" % (len(data), data) if data else b"")
+
+    async def end(self, data: bytes = b"") -> None:
+        await self.write(data)
+        if not self._body_read:
+            with trio.move_on_after(_LINGER_SECONDS) as linger:
+                async for _ in self.body():
+                    pass
+            if linger.cancelled_caught:
+                self.connection.abort()
+        self._ended = True
+        with trio.CancelScope(shield=True):  # hypercorn recycles or closes the connection in here
+            await self._send_body(b"", more=False)
+
+    async def respond(self, status: int, headers: Mapping[str, str], body: bytes) -> None:
+        length = {} if status in (204, 304) else {"content-length": str(len(body))}
+        await self.start(status, {**headers, **length})
+        await self.end(body)
+
+    async def _send_returned(self, response: Response) -> None:
+        headers = {name.lower(): value for name, value in response.headers.items()}
+        await self.respond(response.status_code, headers, await response.get_data(as_text=False))
+
+    async def _send_body(self, data: bytes, *, more: bool) -> None:
+        message = {"type": "http.response.body", "body": data, "more_body": more}
+        if not self._multiplexed:
+            await self._send(message)
+            return
+        # Under HTTP/2 a client stalls by withholding window, which the socket never shows.
+        with trio.move_on_after(self.connection.stall_seconds) as patience:
+            await self._send(message)
+        if patience.cancelled_caught:
+            self.connection.cut_off()
+
+
+class SocketExchange(TrioASGIWebsocketConnection):
+    """Messages come straight from hypercorn's queue, which is bounded, and in order to the last."""
+
+    scope: Any
+
+    async def __call__(self, receive: Any, send: Any) -> None:
+        self._receive, self._send = receive, send
+        self.connection: Connection = self.scope["state"]["connection"]
+        self.scope[SCOPE_KEY] = self
+        try:
+            response = await self.app.handle_websocket(self._create_websocket_from_scope(send))
+            if not self._accepted:
+                assert isinstance(response, Response)
+                await self._refuse(response)
+            else:
+                await self.close()
+        finally:
+            del self.scope[SCOPE_KEY]
+            self.connection.abort()  # hypercorn would wait for a peer that may never close
+
+    async def accept(self) -> None:
+        self._accepted = True
+        with trio.CancelScope(shield=True):
+            await self._send({"type": "websocket.accept"})
+
+    async def receive(self) -> bytes | str | None:
+        """None once the socket has closed."""
+        while (event := await self._receive())["type"] == "websocket.connect":
+            pass
+        if event["type"] != "websocket.receive":
+            self._closed = True
+            return None
+        message: bytes | str = event["text"] if event["bytes"] is None else event["bytes"]
+        return message
+
+    async def send(self, data: bytes | str) -> None:
+        await self._send(
+            {"type": "websocket.send", "text" if isinstance(data, str) else "bytes": data}
+        )
+
+    async def close(self, code: int = 1000) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        with trio.move_on_after(1):  # unread bytes at the close would reset our last message away
+            await self._send({"type": "websocket.close", "code": code})
+            while await self.receive() is not None:
+                pass
+
+    async def _refuse(self, response: Response) -> None:
+        headers = [(k.lower().encode(), v.encode()) for k, v in response.headers.items()]
+        head = {"status": response.status_code, "headers": headers}
+        await self._send({"type": "websocket.http.response.start", **head})
+        await self._send(
+            {"type": "websocket.http.response.body", "body": await response.get_data()}
+        )

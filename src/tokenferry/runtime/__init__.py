@@ -1,0 +1,1 @@
+"""The Trio and process plumbing that relay and worker share."""
