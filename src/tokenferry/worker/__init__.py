@@ -1,0 +1,1 @@
+"""The side beside the engine: dialling, engine discovery and calls, supervising processes."""

@@ -1,0 +1,59 @@
+"""Finding out what kind of engine is at an address."""
+
+from typing import Final
+
+import httpx2
+
+from tokenferry.runtime.addresses import Address
+from tokenferry.worker.engines.anthropic import Anthropic
+from tokenferry.worker.engines.base import Discovery, Engine
+from tokenferry.worker.engines.endpoint import Endpoint, KeyRefused, Unreachable
+from tokenferry.worker.engines.gemini import Gemini
+from tokenferry.worker.engines.llama_cpp import LlamaCpp
+from tokenferry.worker.engines.lm_studio import LmStudio
+from tokenferry.worker.engines.mlx import MlxRunner
+from tokenferry.worker.engines.ollama import Ollama
+from tokenferry.worker.engines.openai import OpenAiCompatible, Responses
+from tokenferry.worker.engines.vllm import Vllm
+from tokenferry.worker.settings import EngineSettings
+
+#: In the order in which they are tried. Several also answer as plain OpenAI, so that comes late.
+KINDS: Final[tuple[type[Engine], ...]] = (
+    LlamaCpp,
+    Ollama,
+    MlxRunner,
+    LmStudio,
+    Vllm,
+    Anthropic,
+    OpenAiCompatible,
+    Responses,
+    Gemini,
+)
+
+
+async def detect(
+    client: httpx2.AsyncClient, address: Address, settings: EngineSettings
+) -> tuple[Engine, Discovery]:
+    """Raises `Unreachable`, with the reason, if no engine answers."""
+    problem = Unreachable("what answers there is not an engine of a known kind")
+    for kind in KINDS:
+        if settings.kind in ("auto", kind.kind):
+            engine = kind(
+                Endpoint(client, address, kind.key_headers(settings.engine_key)), settings
+            )
+            try:
+                if (found := await engine.discover()) is not None:
+                    return engine, found
+            except KeyRefused as refusal:
+                if kind is LlamaCpp and await _is_llama_cpp(engine.endpoint):
+                    raise
+                problem = refusal  # another kind sends the key in another header
+    raise problem
+
+
+async def _is_llama_cpp(endpoint: Endpoint) -> bool:
+    """It lists its models without a key, and so would pass for an engine that needs none."""
+    try:
+        return b'"llamacpp"' in (await endpoint.call("/v1/models"))[1]
+    except KeyRefused:
+        return False

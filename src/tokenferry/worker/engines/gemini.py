@@ -1,0 +1,60 @@
+"""An engine or a hosted API that speaks Gemini."""
+
+from collections.abc import Iterable
+from typing import Final
+
+from msgspec import Struct
+
+from tokenferry.dialects import gemini
+from tokenferry.dialects.dialect import Dialect
+from tokenferry.turn.models import PREFILL, THINKING, TOOLS, VISION, Model
+from tokenferry.worker.engines.base import Discovery, Engine, Incoming
+
+_ABILITIES: Final = {
+    "generateContent": ("generate", TOOLS, VISION, PREFILL, gemini.GENERATE.name),
+    "countTokens": ("count",),
+    "embedContent": ("embed", gemini.BATCH_EMBED.name),
+}
+_SLOTS: Final = 4
+
+
+class _Entry(Struct, rename="camel"):
+    name: str
+    input_token_limit: int | None = None
+    supported_generation_methods: list[str] | None = None
+    thinking: bool | None = None
+
+
+class _List(Struct):
+    models: list[_Entry]
+
+
+def _model(entry: _Entry) -> Model:
+    methods = entry.supported_generation_methods or _ABILITIES
+    abilities = {ability for method in methods for ability in _ABILITIES.get(method, ())}
+    if "generate" in abilities and entry.thinking is not False:
+        abilities.add(THINKING)
+    return Model(entry.name.removeprefix("models/"), frozenset(abilities), entry.input_token_limit)
+
+
+class Gemini(Engine):
+    kind = "gemini"
+
+    @staticmethod
+    def key_headers(key: str | None) -> dict[str, str]:
+        return {"x-goog-api-key": key} if key else {}
+
+    async def discover(self) -> Discovery | None:
+        self.root = "" if self.endpoint.address.path.endswith("/v1beta") else "/v1beta"
+        listed = await self.endpoint.ask(f"{self.root}/models?pageSize=1000", _List)
+        if listed is None:
+            return None
+        return Discovery(_SLOTS, [m for m in map(_model, listed.models) if m.abilities])
+
+    def routes(self, incoming: Incoming) -> Iterable[Dialect]:
+        routes = {
+            "generate": [gemini.GENERATE],
+            "count": [gemini.COUNT],
+            "embed": [gemini.BATCH_EMBED],
+        }
+        return routes.get(incoming.request.operation, []) if incoming.request.prompt is None else []

@@ -1,0 +1,133 @@
+"""llama.cpp's llama-server, with one model or as a router over several."""
+
+from typing import Any
+from urllib.parse import quote
+
+from msgspec import Struct
+
+from tokenferry.dialects import openai
+from tokenferry.dialects.dialect import Dialect
+from tokenferry.dialects.openai import chat_request
+from tokenferry.turn.failure import uncarried
+from tokenferry.turn.models import PREFILL_JSON, THINKING, TOOLS, VISION, Model
+from tokenferry.turn.request import Json, Request
+from tokenferry.worker.engines.base import PROBE_SECONDS, Discovery
+from tokenferry.worker.engines.endpoint import Endpoint
+from tokenferry.worker.engines.openai import (
+    ASSUMED,
+    EMBEDDING,
+    GENERATING,
+    RERANKING,
+    Entry,
+    OpenAiCompatible,
+    switch_thinking,
+)
+from tokenferry.worker.settings import EngineSettings
+
+
+class _Generation(Struct):
+    n_ctx: int | None = None
+
+
+class _Props(Struct):
+    default_generation_settings: _Generation
+    total_slots: int | None = None
+    role: str | None = None
+    model_path: str | None = None
+    media_marker: str | None = None  # differs at each start
+    chat_template: str | None = None
+    chat_template_caps: Json | None = None
+    modalities: Json | None = None
+
+
+class _Prompt(Struct):
+    prompt: str
+
+
+class _Tokens(Struct):
+    tokens: list[Any]
+
+
+class LlamaCpp(OpenAiCompatible):
+    kind = "llama.cpp"
+    renders_prompts = True
+    chat_routes = (openai.CHAT,)
+
+    def __init__(self, endpoint: Endpoint, settings: EngineSettings) -> None:
+        super().__init__(endpoint, settings)
+        self._probed: dict[str, tuple[_Props, frozenset[str]]] = {}
+
+    async def discover(self) -> Discovery | None:
+        props = await self.endpoint.ask("/props", _Props)
+        if props is None or (entries := await self.entries()) is None:
+            return None
+        models, slots = [], props.total_slots
+        for entry in filter(lambda entry: self.shares(entry.id), entries):
+            own: _Props | None = props
+            loaded = not isinstance(entry.status, dict) or entry.status.get("value") == "loaded"
+            if props.role == "router":  # asking about an unloaded model would load it
+                path = f"/props?model={quote(entry.id)}&autoload=false"
+                own = await self.endpoint.ask(path, _Props) if loaded else None
+            if own and self._probed.get(entry.id, (None,))[0] != own:
+                self._probed[entry.id] = own, await self._abilities(entry, own)
+            own, abilities = self._probed.get(entry.id, (None, ASSUMED))
+            slots = slots or (own.total_slots if own else None)
+            context = own.default_generation_settings.n_ctx if own else None
+            size = (entry.meta or {}).get("size")
+            models.append(
+                Model(
+                    entry.id, abilities, context or None, loaded, size if type(size) is int else 0
+                )
+            )
+        return Discovery(slots or self.default_slots, models)
+
+    async def _abilities(self, entry: Entry, props: _Props) -> frozenset[str]:
+        """Nothing lists the routes that are on, but one that is off answers 501 at once."""
+
+        async def status(path: str, **body: object) -> int:
+            return (await self.endpoint.call(path, {"model": entry.id, **body}))[0]
+
+        abilities: set[str] = set()
+        if await status("/v1/rerank") not in (404, 501):
+            return RERANKING
+        if await status("/v1/embeddings") not in (404, 501):
+            abilities |= EMBEDDING
+            if await status("/completion", prompt="a", n_predict=1) != 200:
+                return frozenset(abilities)
+        abilities |= GENERATING | {"count", PREFILL_JSON}
+        caps, template = props.chat_template_caps or {}, props.chat_template
+        if caps.get("supports_tools", True) or caps.get("supports_tool_calls"):
+            abilities.add(TOOLS)
+        if (props.modalities or {}).get("vision", True):
+            abilities.add(VISION)
+        if template is None or any(sign in template.lower() for sign in ("think", "reason")):
+            abilities.add(THINKING)
+        return frozenset(abilities)
+
+    def adjust(self, body: Json, request: Request, dialect: Dialect) -> None:
+        super().adjust(body, request, dialect)
+        if request.suffix:
+            raise uncarried("suffix", "llama-server ignores it")
+        if dialect is not openai.CHAT:
+            return
+        switch_thinking(body, request)
+        # It knows no named choice, and under "none" it lets a call's markup through as text.
+        if request.tools and request.tool_choice == "none":
+            del body["tools"], body["tool_choice"]
+        elif request.chosen_tool:
+            body["tools"] = chat_request.write_tools(request.offered_tools())
+            body["tool_choice"] = "required"
+
+    async def rendered_prompt(self, request: Request) -> str | None:
+        body = chat_request.write(request)
+        self.adjust(body, request, openai.CHAT)
+        rendered = await self.endpoint.ask("/apply-template", _Prompt, body, PROBE_SECONDS)
+        return rendered.prompt if rendered else None
+
+    async def count(self, request: Request) -> int | None:
+        prompt = await self.rendered_prompt(request) if request.prompt is None else request.prompt
+        if prompt is None:
+            return None
+        body = {"model": request.model, "content": prompt, "add_special": True}
+        counted = await self.endpoint.ask("/tokenize", _Tokens, body)
+        return len(counted.tokens) if counted else None

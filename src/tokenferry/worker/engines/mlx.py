@@ -1,0 +1,66 @@
+"""Ollama's MLX runner and the built-in one. They take text with the template applied."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from tokenferry.dialects import mlx
+from tokenferry.dialects.dialect import Dialect
+from tokenferry.turn.failure import Failure, Kind
+from tokenferry.turn.models import PREFILL, RAW, Model
+from tokenferry.turn.request import Request
+from tokenferry.worker.engines.base import Discovery, Engine, Incoming, Outgoing, leave_native
+from tokenferry.worker.engines.endpoint import Endpoint, Unreachable
+from tokenferry.worker.settings import EngineSettings
+
+
+class MlxRunner(Engine):
+    kind = "mlx"
+    renders_prompts = True
+
+    def __init__(self, endpoint: Endpoint, settings: EngineSettings) -> None:
+        super().__init__(endpoint, settings)
+        self._early = False
+        self._template: mlx.Template | None = None
+
+    async def discover(self) -> Discovery | None:
+        code, body = await self.endpoint.call("/v1/status")
+        try:
+            status = mlx.read_status(body if code == 200 else b"")
+        except ValueError:
+            return None
+        self._early = status.early
+        self._template = self._template or self._own_template() or status.template
+        abilities = {"generate", "count", RAW, PREFILL}
+        abilities |= self._template.abilities if self._template else set()
+        name = self.settings.model_name or status.model or "mlx"
+        return Discovery(1, [Model(name, frozenset(abilities), status.context)])
+
+    def _own_template(self) -> mlx.Template | None:
+        if not (path := self.settings.chat_template):
+            return None
+        try:
+            return mlx.load_template(Path(path).expanduser())
+        except (OSError, ValueError) as error:
+            raise Unreachable(f"--chat-template cannot be used: {error}") from None
+
+    def routes(self, incoming: Incoming) -> Iterable[Dialect]:
+        return []
+
+    def prepare(self, incoming: Incoming) -> Outgoing:
+        request = incoming.request
+        if request.operation != "generate":
+            raise Failure(Kind.UNSUPPORTED, f"this model's engine cannot {request.operation}")
+        leave_native(request, self.kind)
+        prompt = mlx.prompt_of(request, self._template)
+        reader = mlx.CompletionReader(request, early=self._early, prompt=prompt)
+        return Outgoing(
+            reader.dialect, "/v1/completions", mlx.write(request, prompt, early=self._early), reader
+        )
+
+    async def count(self, request: Request) -> int | None:
+        text = mlx.prompt_of(request, self._template).encode()
+        tokens = await self.endpoint.ask("/v1/tokenize", list[int], text)
+        return None if tokens is None else len(tokens)
+
+    async def rendered_prompt(self, request: Request) -> str | None:
+        return self._template.render(request) if self._template else None

@@ -1,0 +1,163 @@
+"""The worker's end of one link."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Final
+
+import trio
+
+from tokenferry import __version__
+from tokenferry.dialects.table import DIALECTS
+from tokenferry.link import frames
+from tokenferry.link.frames import (
+    COUNTS_AT_ONCE,
+    Cancel,
+    Credit,
+    Down,
+    Farewell,
+    Hello,
+    Leaving,
+    Offers,
+    Piece,
+    ProtocolError,
+    Received,
+    Start,
+    Welcome,
+)
+from tokenferry.link.liveness import TICK
+from tokenferry.link.outbox import RECEIPT_STEP
+from tokenferry.runtime.link_end import LinkEnd
+from tokenferry.runtime.settings import UsageError
+from tokenferry.turn.events import Failed
+from tokenferry.turn.failure import Kind
+from tokenferry.worker.dial import Disconnected, Socket
+from tokenferry.worker.job import Job
+from tokenferry.worker.sender import Sender
+
+if TYPE_CHECKING:
+    from tokenferry.worker.core import Worker
+
+#: All the request bodies that one relay may make this worker hold.
+_BODY_BUDGET: Final = 2**30
+
+
+class _Stream:
+    def __init__(self, start: Start, sender: Sender) -> None:
+        self.start = start
+        self.sender = sender
+        self.scope = trio.CancelScope()
+        self.pieces: list[bytes] | None = []  # None once the body is whole
+        self.missing = start.size
+
+
+class Link:
+    def __init__(self, worker: Worker, socket: Socket) -> None:
+        self._worker = worker
+        self._socket = socket
+        self._end = LinkEnd()
+        self.streams: dict[int, _Stream] = {}
+        self.welcomed = trio.Event()
+        #: The relay is draining, so it is time to dial again.
+        self.leaving = trio.Event()
+        self._held = 0
+        self._unreceipted = 0
+
+    async def run(self) -> None:
+        """Raises `Disconnected` or `UsageError`, unless `close` ends it. Its jobs end with it."""
+        hello = Hello(frames.VERSION, self._worker.name, frozenset(DIALECTS), __version__)
+        await self._socket.send(frames.encode([hello]))
+        self.offer()
+        async with trio.open_nursery() as self._nursery:
+            self._nursery.start_soon(self._write)
+            self._nursery.start_soon(self._beat)
+            try:
+                while True:
+                    message = await self._socket.receive()
+                    self._end.liveness.unheard = 0
+                    for frame in frames.decode_down(message):
+                        self._take(frame)
+            except ProtocolError as error:
+                raise Disconnected(f"the relay sent {error}") from None
+
+    def offer(self) -> None:
+        self._end.outbox.put(Offers(self._worker.offers()))
+
+    def close(self) -> None:
+        """Send what is pending, then hang up. The relay moves unfinished answers elsewhere."""
+        self._end.finish()
+
+    async def _write(self) -> None:
+        await self._end.write(self._socket.send)
+        await self._socket.close()
+        self._nursery.cancel_scope.cancel()
+
+    async def _beat(self) -> None:
+        while self._end.tick():  # noqa: ASYNC110
+            await trio.sleep(TICK)
+        raise Disconnected("the relay stopped answering")
+
+    def _take(self, frame: Down) -> None:
+        match frame:
+            case Credit(id, amount) if stream := self.streams.get(id):
+                stream.sender.credit(amount)
+            case Start():
+                self._begin(frame)
+            case Piece(id, data):
+                self._receive(id, data)
+            case Cancel(id) if stream := self.streams.get(id):
+                stream.sender.ended = True
+                stream.scope.cancel()
+                self._forget(stream)
+            case Welcome():
+                self.welcomed.set()
+            case Leaving():
+                self.leaving.set()
+            case Farewell(reason, True):
+                raise UsageError(f"the relay sent this worker away: {reason}")
+            case Farewell(reason):
+                raise Disconnected(reason)
+
+    def _begin(self, start: Start) -> None:
+        if start.stream in self.streams:
+            raise ProtocolError("a stream id that is in use")
+        sender = Sender(self._end.outbox, start.stream)
+        offers = self._worker.offers()
+        if not any(offer.id == start.engine for offer in offers):
+            sender.put(Failed(Kind.DECLINED, "the worker is not taking requests"))
+        elif len(self.streams) >= sum(offer.slots + COUNTS_AT_ONCE for offer in offers):
+            sender.put(Failed(Kind.DECLINED, "the worker has no free slot"))
+        elif self._held + start.size > _BODY_BUDGET:
+            sender.put(Failed(Kind.DECLINED, "the worker is holding too many large requests"))
+        else:
+            self._held += start.size
+            self.streams[start.stream] = _Stream(start, sender)
+            self._receive(start.stream, b"")
+
+    def _receive(self, id: int, data: bytes) -> None:
+        self._unreceipted += len(data)
+        if self._unreceipted >= RECEIPT_STEP:
+            self._end.outbox.put(Received(self._unreceipted))
+            self._unreceipted = 0
+        if (stream := self.streams.get(id)) is None or stream.pieces is None:
+            return
+        stream.pieces.append(data)
+        stream.missing -= len(data)
+        if stream.missing < 0:
+            raise ProtocolError("a body longer than it announced")
+        if stream.missing == 0:
+            self._nursery.start_soon(self._serve, stream, b"".join(stream.pieces))
+            stream.pieces = None
+
+    async def _serve(self, stream: _Stream, body: bytes) -> None:
+        station = self._worker.stations[stream.start.engine]
+        try:
+            with stream.scope:
+                await Job(stream.start, stream.sender, station, self._worker.poller).run(body)
+        finally:
+            self._forget(stream)
+
+    def _forget(self, stream: _Stream) -> None:
+        if self.streams.get(stream.start.stream) is stream:
+            del self.streams[stream.start.stream]
+            self._held -= stream.start.size
+            self._worker.job_ended()

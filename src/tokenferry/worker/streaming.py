@@ -1,0 +1,184 @@
+"""The HTTP client on the token path: one POST per connection, parsed by httptools.
+
+No connection is reused. llama-server closes one that it said it would keep, and closing is also the
+only way to tell an engine to stop.
+"""
+
+import contextlib
+import socket
+import ssl
+from collections.abc import AsyncIterator, Callable, Mapping
+from functools import cache
+from typing import Any, Final
+
+import httptools
+import trio
+
+from tokenferry.runtime.addresses import Address
+from tokenferry.turn.failure import Failure, Kind
+from tokenferry.worker.poller import Poller
+
+_CONNECT_SECONDS: Final = 10.0
+_READ_SIZE: Final = 2**16
+_MAX_HEAD: Final = 2**18
+
+
+@cache
+def engine_tls() -> ssl.SSLContext:
+    return ssl.create_default_context()
+
+
+class _Parsed:
+    """httptools' callbacks."""
+
+    def __init__(self) -> None:
+        self.pieces: list[bytes] = []
+        self.on_body = self.pieces.append
+        self.content_type = b""
+        self.head_done = False
+        self.complete = False
+
+    def on_message_begin(self) -> None:  # again after a 100 Continue
+        self.head_done = self.complete = False
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if name.lower() == b"content-type":
+            self.content_type = value.lower()
+
+    def on_headers_complete(self) -> None:
+        self.head_done = True
+
+    def on_message_complete(self) -> None:
+        self.complete = True
+
+
+class Response:
+    def __init__(self, stream: trio.abc.Stream, poller: Poller) -> None:
+        self._stream = stream
+        self._poller = poller
+        self._parsed = _Parsed()
+        self._parser = httptools.HttpResponseParser(self._parsed)
+        #: No more will come. If that is because the connection broke, `broken` is set too.
+        self.ended = False
+        self.broken = False
+
+    @property
+    def status(self) -> int:
+        return self._parser.get_status_code()
+
+    @property
+    def is_json(self) -> bool:
+        return self._parsed.content_type.partition(b";")[0].strip() == b"application/json"
+
+    async def read_head(self) -> None:
+        size = 0
+        while not (self._parsed.head_done and self.status >= 200):
+            self.ended = False
+            data = await self._receive()
+            self._parse(data)
+            size += len(data)
+            if not data:
+                raise Failure(Kind.ENGINE_DIED, "the engine closed the connection without a reply")
+            if size > _MAX_HEAD:
+                raise Failure(Kind.ENGINE_ERROR, "the engine's reply has endless headers")
+
+    async def pump(self, take: Callable[[bytes], bool]) -> None:
+        """Hand the body to `take` as it arrives, until it ends or `take` returns False."""
+        pieces = self._parsed.pieces
+
+        def hand_over() -> bool:
+            data = b"".join(pieces)
+            pieces.clear()
+            return (not data or take(data)) and not self.ended
+
+        if not hand_over():
+            return
+        if not isinstance(self._stream, trio.SocketStream):
+            self._parse(await self._receive())
+            while hand_over():
+                self._parse(await self._receive())
+            return
+        trio_socket: Any = self._stream.socket
+        sock: socket.socket = trio_socket._sock
+
+        def read() -> bool:
+            try:
+                self._parse(sock.recv(_READ_SIZE))
+            except BlockingIOError:
+                return True
+            except OSError:
+                self._parse(b"")
+            return hand_over()
+
+        await self._poller.pump(sock, read)
+
+    async def read_small(self, limit: int = _READ_SIZE) -> bytes:
+        body = bytearray()
+
+        def take(data: bytes) -> bool:
+            body.extend(data)
+            return len(body) < limit
+
+        await self.pump(take)
+        return bytes(body)
+
+    async def _receive(self) -> bytes:
+        try:
+            return bytes(await self._stream.receive_some(_READ_SIZE))
+        except trio.BrokenResourceError:
+            return b""
+
+    def _parse(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            if not self._parsed.complete:
+                raise Failure(Kind.ENGINE_ERROR, "the engine's reply is not valid HTTP") from None
+        if self._parsed.complete or not data:
+            self.ended, self.broken = True, not self._parsed.complete
+
+
+async def _connect(address: Address) -> trio.abc.Stream:
+    try:
+        with trio.fail_after(_CONNECT_SECONDS):
+            stream = await trio.open_tcp_stream(address.host, address.port)
+            if not address.secure:
+                return stream
+            secured = trio.SSLStream(
+                stream, engine_tls(), server_hostname=address.host, https_compatible=True
+            )
+            try:
+                await secured.do_handshake()
+            except BaseException:
+                stream.socket.close()
+                raise
+            return secured
+    except (OSError, trio.TooSlowError, trio.BrokenResourceError):
+        # The engine's address is its owner's business, so the client is not told it.
+        raise Failure(Kind.ENGINE_UNREACHABLE, "the worker cannot reach its engine") from None
+
+
+@contextlib.asynccontextmanager
+async def post(
+    poller: Poller, address: Address, path: str, headers: Mapping[str, str], body: bytes
+) -> AsyncIterator[Response]:
+    """Leaving the block closes the connection, which stops the engine."""
+    lines = [
+        f"POST {address.path}{path} HTTP/1.1",
+        f"Host: {address.authority}",
+        "Content-Type: application/json",
+        f"Content-Length: {len(body)}",
+        "Accept-Encoding: identity",
+        *(f"{name}: {value}" for name, value in headers.items()),
+    ]
+    stream = await _connect(address)
+    try:
+        with contextlib.suppress(trio.BrokenResourceError):  # it may have refused before the end
+            await stream.send_all("\r\n".join(lines).encode() + b"\r\n\r\n" + body)
+        del body
+        response = Response(stream, poller)
+        await response.read_head()
+        yield response
+    finally:
+        plain: Any = getattr(stream, "transport_stream", stream)
+        plain.socket.close()
