@@ -1,0 +1,31 @@
+"""The `tokenferry` command."""
+
+import sys
+
+from cyclopts import App
+
+from tokenferry import __version__
+from tokenferry.runtime.settings import UsageError
+
+app = App(
+    name="tokenferry",
+    help="One public address for LLMs that run on machines nobody can reach.",
+    version=__version__,
+)
+# Each is imported only when it is run, so that a worker never loads the relay's libraries.
+app.command("tokenferry.cli.up:up", name="up", help="Run a relay and a worker together.")
+app.command("tokenferry.cli.relay:relay", name="relay", help="Run the public relay.")
+app.command("tokenferry.cli.worker:worker", name="worker", help="Share engines through a relay.")
+app.command("tokenferry.cli.keys:keys", name="key", help="Manage the relay's keys.")
+
+
+def main() -> None:
+    try:
+        app()
+    except* UsageError as group:
+        error: BaseException = group
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        text = "".join(c if c.isprintable() or c == "\n" else "?" for c in str(error))
+        print(f"tokenferry: {text}", file=sys.stderr)
+        sys.exit(1)
