@@ -1,0 +1,190 @@
+"""A scripted engine of any kind, on a real loopback socket."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import httptools
+import trio
+
+from tests.support.personas import PERSONAS, vector_of
+from tests.support.wires import WIRES, End, Say
+
+__all__ = ["Cut", "Die", "Hold", "InBand", "Raw", "Refuse", "ScriptedEngine", "vector_of"]
+
+
+@dataclass
+class Hold:
+    """Wait here until the test calls `release`."""
+
+    released: trio.Event = field(default_factory=trio.Event)
+
+    def release(self):
+        self.released.set()
+
+
+@dataclass
+class Refuse:
+    """Answer with this status and JSON in place of a stream."""
+
+    status: int
+    body: object
+
+
+@dataclass
+class InBand:
+    """Send the wire's own error, and end the body."""
+
+    message: str
+
+
+@dataclass
+class Raw:
+    data: bytes
+
+
+class Cut:
+    """End the body cleanly, with no terminal event."""
+
+
+class Die:
+    """Close the socket in the middle of the body."""
+
+
+@dataclass
+class Received:
+    method: str
+    path: str
+    headers: dict
+    raw: bytes
+    #: The dialect, for a request that the script answers.
+    dialect: str = ""
+    hung_up: bool = False
+
+    @property
+    def body(self):
+        return json.loads(self.raw)
+
+
+class _Request:
+    def __init__(self):
+        self.url, self.headers, self.pieces, self.complete = b"", {}, [], False
+        self.on_body = self.pieces.append
+
+    def on_url(self, url):
+        self.url += url
+
+    def on_header(self, name, value):
+        self.headers[name.decode().lower()] = value.decode()
+
+    def on_message_complete(self):
+        self.complete = True
+
+
+class ScriptedEngine:
+    """`script` is a list of steps, or a function from a `Received` to an iterable of them."""
+
+    def __init__(self, kind="openai", models=("m",), script=None, *, key=None, **traits):
+        self.kind = kind
+        self.models = list(models)
+        self.script = script or [Say("Hello"), Say(" there"), End()]
+        self.key = key
+        self.persona = PERSONAS[kind](self, **traits)
+        #: Requests that the script answered, and all others.
+        self.calls = []
+        self.questions = []
+        #: Scripted answers under way, now and at most.
+        self.open = self.most_open = 0
+        self.port = 0
+        self._scope = trio.CancelScope()
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    async def serve(self, task_status=trio.TASK_STATUS_IGNORED):
+        """May be started again after `stop`, on the same port."""
+        listeners = await trio.open_tcp_listeners(self.port, host="127.0.0.1")
+        self.port = listeners[0].socket.getsockname()[1]
+        with trio.CancelScope() as self._scope:
+            await trio.serve_listeners(self._connection, listeners, task_status=task_status)
+
+    def stop(self):
+        self._scope.cancel()
+
+    async def _connection(self, stream):
+        request = _Request()
+        parser = httptools.HttpRequestParser(request)
+        with suppress(trio.BrokenResourceError):
+            while not request.complete:
+                if not (data := await stream.receive_some()):
+                    return
+                parser.feed_data(data)
+            method, raw = parser.get_method().decode(), b"".join(request.pieces)
+            received = Received(method, request.url.decode(), request.headers, raw)
+            if self.key and not self.persona.admits(received, self.key):
+                await _send_json(stream, 401, {"error": {"message": f"not {self.key}"}})
+            elif dialect := self.persona.dialect_of(received):
+                received.dialect = dialect
+                await self._answer(stream, received)
+            else:
+                self.questions.append(received)
+                await _send_json(stream, *self.persona.reply(received))
+
+    async def _answer(self, stream, received):
+        async def watch():
+            with suppress(trio.BrokenResourceError):
+                await stream.receive_some()
+            received.hung_up = True
+            nursery.cancel_scope.cancel()
+
+        self.calls.append(received)
+        self.open += 1
+        self.most_open = max(self.most_open, self.open)
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(watch)
+                with suppress(trio.BrokenResourceError):
+                    await self._play(stream, received)
+                nursery.cancel_scope.cancel()
+        finally:
+            self.open -= 1
+
+    async def _play(self, stream, received):
+        wire = WIRES[received.dialect](received.body)
+        # Like the real ones, it sends no headers until it has something to say.
+        head = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\ncontent-type: %b\r\n\r\n%b" % (
+            wire.content_type.encode(),
+            _chunk(wire.start()),
+        )
+        for step in self.script(received) if callable(self.script) else self.script:
+            match step:
+                case Hold(released):
+                    await released.wait()
+                    continue
+                case Refuse(status, body):
+                    await _send_json(stream, status, body)
+                    return
+                case Die():
+                    return
+                case Cut():
+                    break
+                case InBand(message):
+                    data = wire.error(message)
+                case Raw(data):
+                    pass
+                case _:
+                    data = wire.step(step)
+            await stream.send_all(head + _chunk(data))
+            head = b""
+        await stream.send_all(head + b"0\r\n\r\n")
+
+
+def _chunk(data):
+    return b"%x\r\n%b\r\n" % (len(data), data) if data else b""
+
+
+async def _send_json(stream, status, value):
+    body = json.dumps(value).encode()
+    head = b"HTTP/1.1 %d X\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
+    await stream.send_all(head % (status, len(body)) + body)
