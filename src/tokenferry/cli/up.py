@@ -1,13 +1,14 @@
 """`tokenferry up`."""
 
-import contextlib
-import importlib.util
 import json
+import math
 import shlex
 import socket
-import sys
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Annotated, Any
 
+import msgspec
 import trio
 from msgspec import Struct
 
@@ -17,18 +18,23 @@ from tokenferry.relay.settings import RelaySettings
 from tokenferry.relay.store.records import Key
 from tokenferry.runner import DEFAULT_MODEL
 from tokenferry.runtime.addresses import Address, is_loopback, parse_bind
+from tokenferry.runtime.logs import Level
 from tokenferry.runtime.settings import UsageError, about
-from tokenferry.turn.models import plain_name
-from tokenferry.worker.children import Child, free_port, open_child
-from tokenferry.worker.core import Worker, stations_of
+from tokenferry.turn.models import Name, plain_name
+from tokenferry.worker.core import Worker
+from tokenferry.worker.group import Group
+from tokenferry.worker.launch import Launch, runner_command
+from tokenferry.worker.roster import has_runner, stations_of
 from tokenferry.worker.settings import SharingSettings, WorkerSettings
 from tokenferry.worker.station import Station
+from tokenferry.worker.supervisor import Supervisor
 
 
 class _Own(Struct, kw_only=True):
     model: Annotated[
         str | None, about("A Hugging Face id or a folder, to run on the built-in runner.")
     ] = None
+    log_level: Annotated[Level, about("The least severe messages to log.")] = "warning"
 
 
 UpSettings = combine(_Own, RelaySettings, SharingSettings, without=("open",))
@@ -37,8 +43,8 @@ UpSettings = combine(_Own, RelaySettings, SharingSettings, without=("open",))
 @with_settings(UpSettings)
 def up(settings: Any) -> None:
     """Run a relay and a worker together, on a local engine or else the built-in runner."""
-    if settings.model and settings.engine:
-        raise UsageError("--model runs the built-in runner, so it cannot go with --engine")
+    if settings.model and (settings.engine or settings.engines):
+        raise UsageError("--model runs the built-in runner, so it cannot go with other engines")
     if settings.bind.startswith("unix:"):
         raise UsageError("`up` listens on a TCP address; use `tokenferry relay` for a unix socket")
     trio.run(_run, settings)
@@ -53,54 +59,74 @@ async def _run(settings: Any) -> None:
     port = listening[1].insecure_sockets[0].getsockname()[1]
     near = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     sharing.relay_url = Address(False, near, port, "").url
+    sharing.proxy = "none"
+    public = Address(False, host if host == near else socket.gethostname(), port, "")
 
-    async with serving(relay, listening=listening) as server, contextlib.AsyncExitStack() as stack:
+    async with serving(relay, listening=listening) as server, trio.open_nursery() as nursery:
         secret = None
-        if not relay.open:
-            key, secret = Key.make("up", "client")
-            await server.relay.store.put(key)
+        if not relay.open:  # neither key is stored, so that starts leave no live keys behind
+            client, secret = Key.make("up", "client")
             own, sharing.key = Key.make("up", "worker")
+            server.relay.gate.lend(client)
             server.relay.gate.lend(own)
-        stations, child = [] if settings.model else await _running_engines(sharing), None
-        if not stations:
-            station, child = await _start_runner(stack, settings.model or DEFAULT_MODEL, sharing)
-            stations = [station]
-        public = Address(False, host if host == near else socket.gethostname(), port, "")
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(Worker(sharing, stations).run)
-            nursery.start_soon(_invite, server, public.url, secret)
-            if child:
-                nursery.start_soon(_mourn, child)
-            await run_as_process(server)
-            nursery.cancel_scope.cancel()
+        invite = partial(_invite, server, public.url, secret)
+        nursery.start_soon(_work, server, sharing, settings.model, invite)
+        await run_as_process(server)
+        nursery.cancel_scope.cancel()
+
+
+async def _work(
+    server: Serving,
+    sharing: WorkerSettings,
+    model: str | None,
+    invite: Callable[[], Awaitable[None]],
+) -> None:
+    stations = [] if model else await _running_engines(sharing)
+    runner = None if stations else _runner(model or DEFAULT_MODEL, sharing)
+    worker = Worker(sharing, [runner] if runner else stations)
+
+    async def invite_when_ready() -> None:
+        if runner:
+            await runner.tried.wait()
+            if runner.problem:
+                raise UsageError(f"the built-in runner did not start: {runner.problem}")
+        await invite()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(worker.run)
+        nursery.start_soon(invite_when_ready)
+        await server.stopping.wait()
+        worker.drain()  # or it would dial the departing relay again
 
 
 async def _running_engines(sharing: WorkerSettings) -> list[Station]:
-    """The stations to watch, or none if no local engine has a model."""
+    """The stations to watch, or none if none is named and no local engine has a model."""
     stations = stations_of(sharing)
-    found = [await station.has_models() for station in stations]
-    return stations if sharing.engine or any(found) else []
+    for station in stations:
+        if station.expected or await station.has_models():
+            return stations
+    return []
 
 
-async def _start_runner(
-    stack: contextlib.AsyncExitStack, model: str, sharing: WorkerSettings
-) -> tuple[Station, Child]:
-    if importlib.util.find_spec("mlx_lm") is None:
+def _runner(model: str, sharing: WorkerSettings) -> Supervisor:
+    if not has_runner():
         raise UsageError(
-            "no local engine is in use, and the built-in runner is not installed. Start Ollama, "
-            "llama-server, vLLM or LM Studio, or install tokenferry with its `runner` extra."
+            "the built-in runner is not installed. Install tokenferry with its `runner` extra, "
+            "or start Ollama, llama-server, vLLM or LM Studio and leave out --model."
         )
-    print(f"Starting the built-in runner with {model}.", flush=True)
-    port = free_port()
-    command = [sys.executable, "-m", "tokenferry.runner", "--model", model, "--port", str(port)]
-    child = await stack.enter_async_context(open_child(command, echo=True))
-    station = Station(0, Address(False, "127.0.0.1", port, ""), sharing)
-    station.quiet = True
-    return station, child
-
-
-async def _mourn(child: Child) -> None:
-    raise UsageError(f"the built-in runner stopped with status {await child.wait()}")
+    try:
+        name = msgspec.convert(sharing.model_name or model, Name)
+    except msgspec.ValidationError:
+        raise UsageError("--model cannot serve as a name; give one with --model-name") from None
+    launch = Launch(
+        model=name,
+        argv=runner_command(model),
+        preload=True,
+        idle_timeout=0,
+        start_timeout=math.inf,  # it may be downloading, and shows its progress
+        echo=True,
+    )
+    return Supervisor(0, msgspec.structs.replace(sharing, kind="mlx"), launch, Group())
 
 
 async def _invite(server: Serving, url: str, secret: str | None) -> None:
@@ -116,7 +142,8 @@ async def _invite(server: Serving, url: str, secret: str | None) -> None:
         path, body = "embeddings", body | {"input": "Hello"}
     command = ["curl", "-N", f"{url}/v1/{path}"]
     if secret:
-        print(f"\nThis address is not loopback, so it needs a key. Here is a new one: {secret}")
+        print(f"\nThis address is not loopback, so it needs a key: {secret}")
+        print("That one ends with this command. `tokenferry key add NAME` makes one that lasts.")
         command += ["-H", f"Authorization: Bearer {secret}"]
     print(
         f"\nReady at {url}. Try it:\n\n{shlex.join([*command, '-d', json.dumps(body)])}", flush=True

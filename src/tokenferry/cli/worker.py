@@ -1,11 +1,15 @@
-"""`tokenferry worker`."""
+"""`tokenferry worker`, `pause` and `resume`."""
+
+from pathlib import Path
 
 import trio
 
 from tokenferry.cli.options import with_settings
 from tokenferry.runtime.process import collect_garbage, raise_file_limit, watch_signals
+from tokenferry.runtime.settings import UsageError
 from tokenferry.worker.core import Worker
-from tokenferry.worker.settings import WorkerSettings
+from tokenferry.worker.owner import follow_pause_file, is_paused, report_activity
+from tokenferry.worker.settings import PauseSettings, WorkerSettings
 
 
 @with_settings(WorkerSettings, positional="relay_url")
@@ -17,8 +21,38 @@ def worker(settings: WorkerSettings) -> None:
 
 async def _run(settings: WorkerSettings) -> None:
     worker = Worker(settings)
+    worker.set_paused(is_paused(settings.pause_file))
     async with trio.open_nursery() as nursery:
         await nursery.start(watch_signals, worker.drain, worker.hurry)
         nursery.start_soon(collect_garbage, lambda: worker.busy)
+        nursery.start_soon(follow_pause_file, worker)
+        if not settings.quiet:
+            nursery.start_soon(report_activity, worker)
         await worker.run()
         nursery.cancel_scope.cancel()
+
+
+@with_settings(WorkerSettings, flags_of=PauseSettings)
+def pause(settings: WorkerSettings) -> None:
+    """Make this user's workers finish their answers, free the GPU, and wait for `resume`."""
+    path = Path(settings.pause_file).expanduser()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    except OSError as error:
+        raise UsageError(f"cannot make {path}: {error.strerror}") from None
+    print(f"Workers that watch {path} will finish their answers and free the GPU.")
+
+
+@with_settings(WorkerSettings, flags_of=PauseSettings)
+def resume(settings: WorkerSettings) -> None:
+    """Undo `pause`."""
+    path = Path(settings.pause_file).expanduser()
+    try:
+        path.unlink()
+    except FileNotFoundError:
+        print(f"Nothing is paused: there is no {path}.")
+    except OSError as error:
+        raise UsageError(f"cannot remove {path}: {error.strerror}") from None
+    else:
+        print(f"Workers that watch {path} will share again.")

@@ -1,21 +1,24 @@
 """A worker: its engines, and its link to the relay, dialled again for as long as it runs."""
 
-import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Final
 
 import trio
 
-from tokenferry.link.frames import EngineOffer
-from tokenferry.runtime.addresses import RELAY_PORT, Address, parse_url
+from tokenferry.link.frames import EngineOffer, Gpu
+from tokenferry.runtime.addresses import RELAY_PORT, parse_url
 from tokenferry.runtime.logs import describe, log
 from tokenferry.runtime.settings import UsageError
 from tokenferry.runtime.wakeup import Wakeup
-from tokenferry.worker.dial import Disconnected, dial
+from tokenferry.worker.backoff import delays
+from tokenferry.worker.dial import dial
+from tokenferry.worker.gpus import find_gpus
 from tokenferry.worker.link import Link
 from tokenferry.worker.notices import say
 from tokenferry.worker.poller import Poller
-from tokenferry.worker.settings import SharingSettings, WorkerSettings
+from tokenferry.worker.roster import check_key, stations_of
+from tokenferry.worker.route import Disconnected, Route
+from tokenferry.worker.settings import WorkerSettings
 from tokenferry.worker.station import Station
 
 _FIRST_DELAY: Final = 0.25
@@ -23,58 +26,54 @@ _LONGEST_DELAY: Final = 15.0
 #: A link that lasted this long was healthy, so the next failure starts the delays afresh.
 _STEADY_SECONDS: Final = 5.0
 _CLOSE_SECONDS: Final = 2.0
-_OLLAMA_PORT: Final = 11434
-
-
-def delays() -> Iterator[float]:
-    """Jittered, so that a restarted relay's workers do not all return in the same instant."""
-    ceiling = _FIRST_DELAY
-    while True:
-        yield random.uniform(ceiling / 2, ceiling)
-        ceiling = min(ceiling * 2, _LONGEST_DELAY)
-
-
-def stations_of(settings: SharingSettings) -> list[Station]:
-    if settings.engine:
-        return [Station(0, parse_url(settings.engine, "--engine", _OLLAMA_PORT), settings)]
-    if settings.engine_key:
-        raise UsageError("--engine-key needs --engine, so that it is sent to that engine alone")
-    return [
-        Station(id, Address(False, "127.0.0.1", port, ""), settings, expected=False)
-        for id, port in enumerate(dict.fromkeys(settings.local_ports()))
-    ]
+#: Relays that drain one after another each keep a link open, but not without limit.
+_MOST_LINKS: Final = 4
 
 
 class Worker:
     def __init__(self, settings: WorkerSettings, stations: Sequence[Station] = ()) -> None:
         if not settings.relay_url:
             raise UsageError("name the relay: tokenferry worker https://relay.example.com")
-        for flag, key in (("--key", settings.key), ("--engine-key", settings.engine_key)):
-            if key and not (key.isascii() and key.isprintable()):
-                raise UsageError(f"{flag} holds characters that no key has; copy it again")
+        check_key(settings.key, "--key")
         self.settings = settings
         self.name = settings.name
         self.relay = parse_url(settings.relay_url, "the relay's URL", RELAY_PORT)
+        self._route = Route(self.relay, settings.proxy, settings.ca)
+        self.gpus: tuple[Gpu, ...] = ()
+        self.paused = False
         self.stations = list(stations) or stations_of(settings)
         self.poller = Poller()
         self.links: set[Link] = set()
-        self.job_ended = Wakeup()
         self._draining = trio.Event()
         self._drain_scope = trio.CancelScope()
         self._problem = ""
+        self._switched = Wakeup()
+        self._idle = Wakeup()
 
     @property
     def busy(self) -> int:
         return sum(len(link.streams) for link in self.links)
 
     def offers(self) -> list[EngineOffer]:
-        if self._draining.is_set():
+        if self.paused or self._draining.is_set():
             return []
         return [station.offer for station in self.stations if station.offer]
 
     def announce(self) -> None:
         for link in self.links:
             link.offer()
+
+    def job_ended(self) -> None:
+        self._idle()
+        if self.paused:
+            self._switched()
+
+    def set_paused(self, paused: bool) -> None:
+        """A paused worker keeps its link, finishes its answers, and then frees the GPU."""
+        if paused != self.paused:
+            self.paused = paused
+            self.announce()
+            self._switched()
 
     def drain(self) -> None:
         """Take no new work, and make `run` return once the running answers are finished."""
@@ -90,7 +89,10 @@ class Worker:
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self.poller.run)
+                nursery.start_soon(self._follow_pauses)
                 for station in self.stations:
+                    if self.paused:
+                        await station.pause()
                     station.on_change = self.announce
                     nursery.start_soon(station.watch)
                 nursery.start_soon(self._report_first_look)
@@ -110,25 +112,55 @@ class Worker:
 
     async def _finish(self) -> None:
         if self.busy:
-            say(f"Finishing {self.busy} running answers. Signal again to stop at once.")
+            say(f"Stopping. Answers to finish first: {self.busy}. Signal again to stop at once.")
         self._drain_scope.relative_deadline = self.settings.drain_timeout
         with self._drain_scope:
             while self.busy:
-                await self.job_ended.wait()
+                await self._idle.wait()
         for link in self.links:
             link.close()
         with trio.move_on_after(_CLOSE_SECONDS):
             while self.links:
-                await self.job_ended.wait()
+                await self._idle.wait()
+
+    async def _follow_pauses(self) -> None:
+        while True:
+            while not self.paused:
+                await self._switched.wait()
+            if self.busy:
+                say(f"Pausing. Answers to finish first: {self.busy}.")
+            with trio.move_on_after(self.settings.drain_timeout):
+                while self.paused and self.busy:
+                    await self._switched.wait()
+            if self.paused:
+                for link in self.links:
+                    if link.streams:
+                        link.close()  # the relay moves its answers elsewhere
+                async with trio.open_nursery() as nursery:
+                    for station in self.stations:
+                        nursery.start_soon(station.pause)
+                say("Paused. `tokenferry resume` shares this machine again.")
+            while self.paused:
+                await self._switched.wait()
+            for station in self.stations:
+                station.resume()
+            say("Resumed.")
 
     async def _stay_linked(self, nursery: trio.Nursery) -> None:
-        waits = delays()
+        self.gpus = await find_gpus()
+        for gpu in self.gpus:
+            say(f"GPU: {gpu.name}, {gpu.memory / 2**30:.0f} GiB.")
+        waits = delays(_FIRST_DELAY, _LONGEST_DELAY)
         while not self._draining.is_set():
+            if len(self.links) >= _MOST_LINKS:
+                min(self.links, key=lambda link: len(link.streams)).close()
+                await trio.sleep(_CLOSE_SECONDS)
+                continue
             began, replace = trio.current_time(), trio.Event()
             nursery.start_soon(self._link, replace)
             await replace.wait()
             if trio.current_time() - began > _STEADY_SECONDS:
-                waits = delays()
+                waits = delays(_FIRST_DELAY, _LONGEST_DELAY)
             await trio.sleep(next(waits))
 
     async def _link(self, replace: trio.Event) -> None:
@@ -136,7 +168,7 @@ class Worker:
         link = None
         try:
             async with (
-                dial(self.relay, self.settings.key) as socket,
+                dial(self._route, self.settings.key) as socket,
                 trio.open_nursery() as nursery,
             ):
                 link = Link(self, socket)
@@ -152,7 +184,7 @@ class Worker:
             problem = str(error) if isinstance(error, Disconnected) else "the link failed"
             if problem != self._problem and not (replace.is_set() or self._draining.is_set()):
                 self._problem = problem
-                say(f"No link to {self.relay.origin}: {problem}. Trying again.")
+                say(f"No link to {self._route}: {problem}. Trying again.")
         finally:
             self.links.discard(link)
             self.job_ended()
@@ -161,6 +193,6 @@ class Worker:
     async def _follow(self, link: Link, replace: trio.Event) -> None:
         await link.welcomed.wait()
         self._problem = ""
-        say(f"Connected to {self.relay.origin} as {self.name}.")
+        say(f"Connected to {self._route} as {self.name}.")
         await link.leaving.wait()
         replace.set()

@@ -1,24 +1,23 @@
 """Opening a WebSocket to the relay. This is the only module that knows trio-websocket."""
 
 import contextlib
-import ssl
 from collections.abc import AsyncIterator
 from typing import Final
 
 import msgspec
 import trio
 import trio_websocket
+import wsproto.utilities
 
 from tokenferry.link import frames
-from tokenferry.runtime.addresses import Address
 from tokenferry.runtime.settings import UsageError
+from tokenferry.worker.route import Disconnected, Route
 
 _CONNECT_SECONDS: Final = 15.0
 _CLOSE_SECONDS: Final = 1.0
-
-
-class Disconnected(Exception):
-    """The relay cannot be reached just now. The message says why."""
+_HANDSHAKE_BYTES: Final = 2**20
+_LAST_LOOK_SECONDS: Final = 0.1
+_NO_HANDSHAKE: Final = "it did not open a WebSocket; check the URL, and whether it needs https://"
 
 
 class Socket:
@@ -41,28 +40,41 @@ class Socket:
             await self._connection.aclose()
 
 
-async def _secure(stream: trio.SocketStream, relay: Address) -> trio.SSLStream[trio.SocketStream]:
-    """The handshake is done here because trio-websocket shows any failure of it as a timeout."""
-    context = ssl.create_default_context()
-    secured = trio.SSLStream(stream, context, server_hostname=relay.host, https_compatible=True)
-    try:
-        await secured.do_handshake()
-    except trio.BrokenResourceError as error:
-        if isinstance(cause := error.__cause__, ssl.SSLCertVerificationError):
-            raise UsageError(
-                f"the certificate of {relay.origin} is not valid: {cause.verify_message}. Check "
-                "the URL and this machine's clock, or name a private CA in SSL_CERT_FILE."
-            ) from None
-        hint = "; if the relay has no TLS, start its URL with http://"
-        raise Disconnected(f"the TLS handshake failed{hint}") from None
-    return secured
+class _Opening(trio.abc.Stream):
+    """Ends a handshake that trio-websocket would sit out: a peer that hangs up, or never stops."""
+
+    def __init__(self, stream: trio.abc.Stream) -> None:
+        self._stream = stream
+        self.allowance: int | None = _HANDSHAKE_BYTES  # None once the handshake is over
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        await self._stream.send_all(data)
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await self._stream.wait_send_all_might_not_block()
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes | bytearray:
+        try:
+            data = await self._stream.receive_some(max_bytes)
+        except trio.BrokenResourceError:
+            data = b""
+        if self.allowance is not None:
+            self.allowance -= len(data)
+            if not data or self.allowance < 0:
+                await trio.sleep(_LAST_LOOK_SECONDS)  # it may have just been accepted
+                if self.allowance is not None:
+                    raise Disconnected(_NO_HANDSHAKE)
+        return data
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
 
 
 def _refusal(rejection: trio_websocket.ConnectionRejected) -> Exception:
     status = rejection.status_code
     try:
         said = str(msgspec.json.decode(rejection.body or b"")["error"]["message"])[:300]
-    except (msgspec.DecodeError, ValueError, LookupError, TypeError):
+    except (msgspec.DecodeError, ValueError, LookupError, TypeError, RecursionError):
         said = ""
     if status == 401 or (status == 403 and said):  # a bare 403 is some proxy's, and may pass
         return UsageError(f"the relay refused this worker: {said or status}. Check --key.")
@@ -72,36 +84,31 @@ def _refusal(rejection: trio_websocket.ConnectionRejected) -> Exception:
 
 
 @contextlib.asynccontextmanager
-async def dial(relay: Address, key: str | None) -> AsyncIterator[Socket]:
+async def dial(route: Route, key: str | None) -> AsyncIterator[Socket]:
     """Raises `Disconnected` if trying again may help, and `UsageError` if it cannot."""
     headers = [(b"authorization", f"Bearer {key}".encode())] if key else []
-    deadline = trio.current_time() + _CONNECT_SECONDS
     try:
-        with trio.fail_at(deadline):
-            stream = await trio.open_tcp_stream(relay.host, relay.port)
-    except (OSError, trio.TooSlowError) as error:
-        raise Disconnected(getattr(error, "strerror", None) or "nothing answers") from None
-    try:
-        async with trio.open_nursery() as nursery:
-            with trio.move_on_at(deadline) as patience:
-                connection = await trio_websocket.wrap_client_stream(
-                    nursery,
-                    await _secure(stream, relay) if relay.secure else stream,
-                    relay.authority,
-                    relay.path + frames.PATH,
-                    extra_headers=headers,
-                    max_message_size=frames.MAX_MESSAGE,
-                    message_queue_size=4,
-                    receive_buffer_size=2**16,
-                )
-            if patience.cancelled_caught:
-                raise Disconnected("it did not finish the WebSocket handshake")
-            yield Socket(connection)
-            nursery.cancel_scope.cancel()
+        with contextlib.ExitStack() as sockets:
+            async with trio.open_nursery() as nursery:
+                with trio.move_on_after(_CONNECT_SECONDS) as patience:
+                    stream = _Opening(await route.open(sockets))
+                    connection = await trio_websocket.wrap_client_stream(
+                        nursery,
+                        stream,  # type: ignore[arg-type]
+                        route.relay.authority,
+                        route.relay.path + frames.PATH,
+                        extra_headers=headers,
+                        max_message_size=frames.MAX_MESSAGE,
+                        message_queue_size=4,
+                        receive_buffer_size=2**16,
+                    )
+                    stream.allowance = None
+                if patience.cancelled_caught:
+                    raise Disconnected(f"it did not answer in {_CONNECT_SECONDS:g} s")
+                yield Socket(connection)
+                nursery.cancel_scope.cancel()
     except ExceptionGroup as group:
         raise _first_cause(group) from None
-    finally:
-        stream.socket.close()
 
 
 def _first_cause(error: Exception) -> Exception:
@@ -109,4 +116,6 @@ def _first_cause(error: Exception) -> Exception:
         error = error.exceptions[0]
     if isinstance(error, trio_websocket.ConnectionRejected):
         return _refusal(error)
+    if isinstance(error, wsproto.utilities.RemoteProtocolError):
+        return Disconnected(_NO_HANDSHAKE)
     return error

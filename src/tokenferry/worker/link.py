@@ -30,8 +30,9 @@ from tokenferry.runtime.link_end import LinkEnd
 from tokenferry.runtime.settings import UsageError
 from tokenferry.turn.events import Failed
 from tokenferry.turn.failure import Kind
-from tokenferry.worker.dial import Disconnected, Socket
+from tokenferry.worker.dial import Socket
 from tokenferry.worker.job import Job
+from tokenferry.worker.route import Disconnected
 from tokenferry.worker.sender import Sender
 
 if TYPE_CHECKING:
@@ -39,6 +40,8 @@ if TYPE_CHECKING:
 
 #: All the request bodies that one relay may make this worker hold.
 _BODY_BUDGET: Final = 2**30
+#: Each start earns a reply, so a relay that asks and never reads would fill this worker's memory.
+_MOST_UNANSWERED: Final = 2**16
 
 
 class _Stream:
@@ -46,8 +49,8 @@ class _Stream:
         self.start = start
         self.sender = sender
         self.scope = trio.CancelScope()
-        self.pieces: list[bytes] | None = []  # None once the body is whole
-        self.missing = start.size
+        self.body: bytearray | None = bytearray()  # None once it is whole
+        self.size = start.size + len(start.continuation)
 
 
 class Link:
@@ -61,10 +64,12 @@ class Link:
         self.leaving = trio.Event()
         self._held = 0
         self._unreceipted = 0
+        self._unanswered = 0
 
     async def run(self) -> None:
         """Raises `Disconnected` or `UsageError`, unless `close` ends it. Its jobs end with it."""
-        hello = Hello(frames.VERSION, self._worker.name, frozenset(DIALECTS), __version__)
+        worker = self._worker
+        hello = Hello(frames.VERSION, worker.name, frozenset(DIALECTS), __version__, worker.gpus)
         await self._socket.send(frames.encode([hello]))
         self.offer()
         async with trio.open_nursery() as self._nursery:
@@ -86,8 +91,12 @@ class Link:
         """Send what is pending, then hang up. The relay moves unfinished answers elsewhere."""
         self._end.finish()
 
+    async def _send(self, message: bytes) -> None:
+        await self._socket.send(message)
+        self._unanswered = 0
+
     async def _write(self) -> None:
-        await self._end.write(self._socket.send)
+        await self._end.write(self._send)
         await self._socket.close()
         self._nursery.cancel_scope.cancel()
 
@@ -120,17 +129,21 @@ class Link:
     def _begin(self, start: Start) -> None:
         if start.stream in self.streams:
             raise ProtocolError("a stream id that is in use")
+        self._unanswered += 1
+        if self._unanswered > _MOST_UNANSWERED:
+            raise ProtocolError("requests without reading the answers")
         sender = Sender(self._end.outbox, start.stream)
+        stream = _Stream(start, sender)
         offers = self._worker.offers()
         if not any(offer.id == start.engine for offer in offers):
             sender.put(Failed(Kind.DECLINED, "the worker is not taking requests"))
         elif len(self.streams) >= sum(offer.slots + COUNTS_AT_ONCE for offer in offers):
             sender.put(Failed(Kind.DECLINED, "the worker has no free slot"))
-        elif self._held + start.size > _BODY_BUDGET:
+        elif self._held + stream.size > _BODY_BUDGET:
             sender.put(Failed(Kind.DECLINED, "the worker is holding too many large requests"))
         else:
-            self._held += start.size
-            self.streams[start.stream] = _Stream(start, sender)
+            self._held += stream.size
+            self.streams[start.stream] = stream
             self._receive(start.stream, b"")
 
     def _receive(self, id: int, data: bytes) -> None:
@@ -138,15 +151,14 @@ class Link:
         if self._unreceipted >= RECEIPT_STEP:
             self._end.outbox.put(Received(self._unreceipted))
             self._unreceipted = 0
-        if (stream := self.streams.get(id)) is None or stream.pieces is None:
+        if (stream := self.streams.get(id)) is None or stream.body is None:
             return
-        stream.pieces.append(data)
-        stream.missing -= len(data)
-        if stream.missing < 0:
+        stream.body += data
+        if len(stream.body) > stream.start.size:
             raise ProtocolError("a body longer than it announced")
-        if stream.missing == 0:
-            self._nursery.start_soon(self._serve, stream, b"".join(stream.pieces))
-            stream.pieces = None
+        if len(stream.body) == stream.start.size:
+            self._nursery.start_soon(self._serve, stream, bytes(stream.body))
+            stream.body = None
 
     async def _serve(self, stream: _Stream, body: bytes) -> None:
         station = self._worker.stations[stream.start.engine]
@@ -159,5 +171,5 @@ class Link:
     def _forget(self, stream: _Stream) -> None:
         if self.streams.get(stream.start.stream) is stream:
             del self.streams[stream.start.stream]
-            self._held -= stream.start.size
+            self._held -= stream.size
             self._worker.job_ended()

@@ -1,17 +1,25 @@
 """The worker's settings."""
 
+import os
 import socket
 from typing import Annotated, Literal
 
+import platformdirs
 from msgspec import Struct
 
-from tokenferry.link.frames import MAX_SLOTS
+from tokenferry.link.frames import MAX_ENGINES, MAX_SLOTS
 from tokenferry.runtime.settings import about
+from tokenferry.turn.models import Name
 
 EngineKind = Literal[
     "auto", "ollama", "llama.cpp", "vllm", "lmstudio", "openai", "responses", "anthropic", "gemini",
     "mlx",
 ]  # fmt: skip
+Slots = Annotated[int, about("", ge=1, le=MAX_SLOTS)]
+Context = Annotated[int, about("", ge=128, le=2**24)]
+Prefill = Literal["auto", "yes", "no"]
+PauseFile = Annotated[str, about("The worker is paused while this file exists.", min_length=1)]
+_PAUSE_FILE = os.path.join(platformdirs.user_state_dir("tokenferry"), "paused")
 
 
 class EngineSettings(Struct, kw_only=True):
@@ -21,16 +29,19 @@ class EngineSettings(Struct, kw_only=True):
     kind: Annotated[EngineKind, about("The API that the engine speaks.")] = "auto"
     engine_key: Annotated[str | None, about("The engine's API key. It stays on this host.")] = None
     slots: Annotated[
-        Annotated[int, about("", ge=1, le=MAX_SLOTS)] | None,
+        Slots | None,
         about("Requests that the engine runs at once. Found by itself where possible."),
     ] = None
     models: Annotated[list[str], about("Globs for the models to share. Empty means all.")] = []
+    rename: Annotated[
+        dict[str, Name], about("The engine's names for models, each with the name to share it by.")
+    ] = {}
     context: Annotated[
-        Annotated[int, about("", ge=128, le=2**24)] | None,
+        Context | None,
         about("The context size in tokens. On Ollama it sets num_ctx for every request."),
     ] = None
     prefill: Annotated[
-        Literal["auto", "yes", "no"],
+        Prefill,
         about("Whether the engine continues a begun answer. auto probes each model."),
     ] = "auto"
     chat_template: Annotated[
@@ -46,14 +57,58 @@ class EngineSettings(Struct, kw_only=True):
     ] = False
 
 
+class ListedEngine(Struct, kw_only=True):
+    """One `[[engines]]` table. It has one of `engine`, `command` and `runner`."""
+
+    engine: str | None = None
+    command: str | list[str | int | float] | None = None
+    runner: Name | None = None
+
+    # These describe one engine, so the top of the file never supplies them.
+    kind: EngineKind = "auto"
+    engine_key: str | None = None
+    chat_template: str | None = None
+    model_name: Name | None = None
+    env: dict[str, str] = {}
+    group: Name | None = None
+    preload: bool = False
+
+    # None takes the value from the top of the file.
+    slots: Slots | None = None
+    models: list[str] | None = None
+    rename: dict[str, Name] | None = None
+    context: Context | None = None
+    prefill: Prefill | None = None
+    allow_urls: bool | None = None
+    allow_host_options: bool | None = None
+    idle_timeout: Annotated[float, about("", ge=0)] | None = None
+    start_timeout: Annotated[float, about("", gt=0)] | None = None
+
+
 class SharingSettings(EngineSettings, kw_only=True):
     name: Annotated[
-        str, about("What the relay calls this worker.", pattern=r"\A[^\x00-\x1f\x7f-\x9f]{1,64}\Z")
+        str,
+        about(
+            "What the relay calls this worker.",
+            pattern=r"\A[^\x00-\x1f\x7f-\x9f\u202a-\u202e]{1,64}\Z",
+        ),
     ] = socket.gethostname()[:64] or "worker"
     ports: Annotated[
         list[Annotated[int, about("", ge=1, le=65535)]],
-        about("Local ports to look at: Ollama's, llama.cpp's, vLLM's and LM Studio's."),
+        about(
+            "Local ports to look at. Empty means Ollama's, llama.cpp's, vLLM's and LM Studio's.",
+            max_length=MAX_ENGINES,
+        ),
     ] = []
+    engines: Annotated[
+        list[ListedEngine], about("Engines to share or to run.", max_length=MAX_ENGINES - 1)
+    ] = []
+    idle_timeout: Annotated[
+        float, about("Seconds unused until an engine that the worker ran stops. 0 is never.", ge=0)
+    ] = 600
+    start_timeout: Annotated[
+        float, about("Seconds for an engine that the worker runs to become ready.", gt=0)
+    ] = 600
 
     def local_ports(self) -> list[int]:
         return self.ports or [11434, 8080, 8000, 1234]
@@ -65,3 +120,15 @@ class WorkerSettings(SharingSettings, kw_only=True):
     drain_timeout: Annotated[
         float, about("Seconds for running answers to finish after SIGTERM.", ge=0)
     ] = 60
+    proxy: Annotated[
+        str | None, about("An HTTP proxy for the link, or `none`. Overrides HTTPS_PROXY.")
+    ] = None
+    ca: Annotated[str | None, about("A PEM file of more authorities to trust, for the link.")] = (
+        None
+    )
+    pause_file: PauseFile = _PAUSE_FILE
+    quiet: Annotated[bool, about("Do not report the requests being served.")] = False
+
+
+class PauseSettings(Struct, kw_only=True):
+    pause_file: PauseFile = _PAUSE_FILE

@@ -1,9 +1,11 @@
 """One engine of a worker's: watching it come, change and go, and saying what it offers."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Final, NoReturn
 
+import httpx2
 import msgspec
 import trio
 from msgspec import structs
@@ -12,7 +14,7 @@ from tokenferry.link.frames import MAX_MODELS, MAX_SLOTS, EngineOffer
 from tokenferry.runtime.addresses import Address
 from tokenferry.runtime.wakeup import Wakeup
 from tokenferry.turn.failure import Failure, Kind
-from tokenferry.turn.models import PREFILL, PREFILL_JSON, Model, plain_name
+from tokenferry.turn.models import PREFILL, PREFILL_JSON, Model, model_key, plain_name
 from tokenferry.worker.engines.base import Discovery, Engine
 from tokenferry.worker.engines.detect import detect
 from tokenferry.worker.engines.endpoint import Slow, Unreachable, open_client
@@ -43,8 +45,13 @@ class Station:
         #: By model, whether the engine continues a begun answer, once that has been probed.
         self.continues: dict[str, bool] = {}
         self.expected = expected
-        #: It is known to be starting, so its absence is no news.
-        self.quiet = False
+        #: Requests by model: those under way, and those that have ended.
+        self.running: Counter[str] = Counter()
+        self.served: Counter[str] = Counter()
+        #: By the name that it is offered under, each model as the engine knows it.
+        self._models: dict[str, Model] = {}
+        self._used: set[str] = set()
+        self._renames = {model_key(old): new for old, new in settings.rename.items()}
         self._engine: Engine | None = None
         self._found: Discovery | None = None
         self._problem = ""
@@ -64,11 +71,8 @@ class Station:
         async with open_client(secure=self.address.secure) as client:
             while True:
                 try:
-                    found = await self._engine.discover() if self._engine else None
-                    if found is None:
-                        self._engine, found = await detect(client, self.address, self.settings)
-                        self.continues.clear()
-                    slow_looks, self._problem, self._found = 0, "", found
+                    self._found = await self._look(client)
+                    slow_looks, self._problem = 0, ""
                     self.publish()
                 except Unreachable as problem:
                     slow_looks += 1
@@ -82,8 +86,15 @@ class Station:
                 with trio.move_on_after(_LOOK_SECONDS_WHILE_DOWN if hurry else _LOOK_SECONDS):
                     await self.look_again.wait()
 
+    async def _look(self, client: httpx2.AsyncClient) -> Discovery:
+        found = await self._engine.discover() if self._engine else None
+        if found is None:
+            self._engine, found = await detect(client, self.address, self.settings)
+            self.continues.clear()
+        return found
+
     def _withdraw(self, problem: str) -> None:
-        if problem != self._problem and ((self.expected and not self.quiet) or self._engine):
+        if problem != self._problem and (self.expected or self._engine):
             say(f"No engine at {self.address.origin}: {problem}. Waiting for it.")
         self._engine, self._found, self._problem = None, None, problem
         if self.offer:
@@ -93,36 +104,44 @@ class Station:
     def publish(self) -> None:
         if self._engine is None or self._found is None:
             return
-        shared = (m for m in self._found.models if self._engine.shares(m.name))
-        models = tuple(filter(None, map(self._as_offered, shared)))
-        slots = self.settings.slots or min(max(self._found.slots, 1), MAX_SLOTS)
-        before, offer = (
-            self.offer,
-            EngineOffer(self.id, self._engine.kind, slots, models[:MAX_MODELS]),
-        )
-        if offer == before:
-            return
-        self.offer, self._slots.total_tokens = offer, slots
-        lines = list(map(describe_model, offer.models))
-        if before is None or (slots, lines) != (
-            before.slots,
-            list(map(describe_model, before.models)),
-        ):
-            if len(models) > MAX_MODELS:
-                lines.append(f"{len(models) - MAX_MODELS} more are left out; choose with --models")
-            nothing = "no model matches --models" if self._found.models else "no models yet"
-            heading = f"Sharing {offer.kind} at {self.address.origin}, {slots} at a time:"
-            say("\n  ".join([heading, *(lines or [nothing])]))
-        self.on_change()
+        shared = [m for m in self._found.models if self._engine.shares(m.name)]
+        named = {}
+        # A renamed model comes later, and so hides any that has its new name already.
+        for model in sorted(shared, key=lambda m: model_key(m.name) in self._renames):
+            name = self._renames.get(model_key(model.name), model.name)
+            named[model_key(name)] = name, model
+        before = self._summary()
+        self._set_offer(self._engine.kind, self._found.slots, dict(named.values()))
+        if (summary := self._summary()) != before:
+            if len(named) > MAX_MODELS:
+                summary.append(f"{len(named) - MAX_MODELS} more are left out; choose with --models")
+            if not named:
+                hidden = self._found.models or self.settings.models
+                summary.append("no model matches --models" if hidden else "no models yet")
+            say("\n  ".join(summary))
 
-    def _as_offered(self, model: Model) -> Model | None:
+    def _summary(self) -> list[str]:
+        if (offer := self.offer) is None:
+            return []
+        heading = f"Sharing {offer.kind} at {self.address.origin}, {offer.slots} at a time:"
+        return [heading, *map(describe_model, offer.models)]
+
+    def _set_offer(self, kind: str, slots: int, models: dict[str, Model]) -> None:
+        slots = self.settings.slots or min(max(slots, 1), MAX_SLOTS)
+        offered = tuple(filter(None, map(self._as_offered, models, models.values())))[:MAX_MODELS]
+        self._models = {m.name: structs.replace(m, name=models[m.name].name) for m in offered}
+        if (offer := EngineOffer(self.id, kind, slots, offered)) != self.offer:
+            self.offer, self._slots.total_tokens = offer, slots
+            self.on_change()
+
+    def _as_offered(self, name: str, model: Model) -> Model | None:
         abilities = model.abilities
-        if not self.may_continue(model.name):
+        if not self.may_continue(name):
             abilities -= {PREFILL, PREFILL_JSON}
         context = min(filter(None, (self.settings.context, model.context)), default=None)
         try:  # one odd name must not cost the link
-            fields = structs.asdict(structs.replace(model, abilities=abilities, context=context))
-            return msgspec.convert(fields, Model)
+            model = structs.replace(model, name=name, abilities=abilities, context=context)
+            return msgspec.convert(structs.asdict(model), Model)
         except msgspec.ValidationError:
             return None
 
@@ -131,9 +150,34 @@ class Station:
 
     @contextlib.asynccontextmanager
     async def use(self, name: str, *, slot: bool) -> AsyncIterator[tuple[Engine, Model]]:
-        """The engine, for one job on one of the models that it offers."""
-        model = next((m for m in self.offer.models if m.name == name), None) if self.offer else None
-        if model is None or (engine := self._engine) is None:
+        """The engine, for one job on one of the models that it offers, under the engine's name."""
+        if (model := self._models.get(name)) is None or (engine := self._engine) is None:
             raise Failure(Kind.DECLINED, f"the worker no longer shares {plain_name(name)!r}")
-        async with self._slots if slot else contextlib.nullcontext():
-            yield engine, model
+        self._used.add(model.name)
+        with self._counted(name):
+            async with self._slots if slot else contextlib.nullcontext():
+                yield engine, model
+
+    @contextlib.contextmanager
+    def _counted(self, name: str) -> Iterator[None]:
+        self.running[name] += 1
+        try:
+            yield
+        finally:
+            self.running[name] -= 1
+            self.served[name] += 1
+
+    async def pause(self) -> None:
+        """Give back the memory that this worker's requests claimed, where the engine allows it."""
+        if (engine := self._engine) is None or engine.kind != "ollama":
+            return
+        for name in sorted(self._used):
+            try:
+                await engine.endpoint.call("/api/generate", {"model": name, "keep_alive": 0})
+            except Unreachable as problem:
+                say(f"Could not unload {plain_name(name)}: {problem}.")
+            self._used.discard(name)
+        self.look_again()
+
+    def resume(self) -> None:
+        self.look_again()

@@ -1,0 +1,122 @@
+"""From settings to stations: which engines a worker shares, and which it runs."""
+
+import importlib.util
+import re
+from collections import defaultdict
+from typing import Final, TypeVar
+
+from tokenferry.link.frames import MAX_ENGINES
+from tokenferry.runtime.addresses import Address, parse_url
+from tokenferry.runtime.settings import UsageError
+from tokenferry.turn.models import model_key
+from tokenferry.worker.group import Group
+from tokenferry.worker.launch import PORT, Launch, runner_command, split_command
+from tokenferry.worker.settings import EngineSettings, ListedEngine, SharingSettings
+from tokenferry.worker.station import Station
+from tokenferry.worker.supervisor import Supervisor
+
+T = TypeVar("T")
+_OLLAMA_PORT: Final = 11434
+_ONLY_WHEN_RUN: Final = ("env", "group", "preload", "idle_timeout", "start_timeout")
+
+
+def check_key(key: str | None, what: str) -> None:
+    if key and not (key.isascii() and key.isprintable()):
+        raise UsageError(f"{what} holds characters that no key has; copy it again")
+
+
+def has_runner() -> bool:
+    return importlib.util.find_spec("mlx_lm") is not None
+
+
+def stations_of(settings: SharingSettings) -> list[Station]:
+    """A station's id is its place in the list."""
+    _check(settings, "--engine-key")
+    stations = []
+    if settings.engine:
+        stations.append(Station(0, parse_url(settings.engine, "--engine", _OLLAMA_PORT), settings))
+    elif settings.engine_key:
+        raise UsageError("--engine-key needs --engine, so that it is sent to that engine alone")
+    groups: defaultdict[str, Group] = defaultdict(Group)
+    for number, entry in enumerate(settings.engines, 1):
+        where, own = f"[[engines]] number {number}", _settings_of(entry, settings)
+        _check(own, f"{where}: `engine_key`")
+        if sum(each is not None for each in (entry.engine, entry.command, entry.runner)) != 1:
+            raise UsageError(f"{where} needs exactly one of `engine`, `command` and `runner`")
+        if entry.engine is None:
+            group = groups[entry.group.lower()] if entry.group else Group()
+            stations.append(Supervisor(len(stations), own, _launch(entry, settings, where), group))
+            continue
+        if stray := next((name for name in _ONLY_WHEN_RUN if getattr(entry, name)), None):
+            raise UsageError(f"{where}: `{stray}` is only for an engine that the worker runs")
+        address = parse_url(entry.engine, f"{where}: `engine`", _OLLAMA_PORT)
+        stations.append(Station(len(stations), address, own))
+    _check_preloads(settings.engines)
+    if settings.engine or (stations and not settings.ports):
+        return stations
+    taken = {station.address for station in stations}
+    for port in dict.fromkeys(settings.local_ports()):
+        if (address := Address(False, "127.0.0.1", port, "")) not in taken:
+            stations.append(Station(len(stations), address, settings, expected=False))
+    if len(stations) > MAX_ENGINES:
+        raise UsageError(f"a worker can have {MAX_ENGINES} engines and ports at most")
+    return stations
+
+
+def _check(settings: EngineSettings, key_name: str) -> None:
+    check_key(settings.engine_key, key_name)
+    if len(set(map(model_key, settings.rename.values()))) < len(settings.rename):
+        raise UsageError("`rename` gives two models the same name")
+
+
+def _check_preloads(entries: list[ListedEngine]) -> None:
+    groups = [entry.group.lower() for entry in entries if entry.preload and entry.group]
+    if crowded := next((group for group in groups if groups.count(group) > 1), None):
+        raise UsageError(f"only one engine of the group {crowded!r} can have `preload`")
+
+
+def _either(own: T | None, shared: T) -> T:
+    return shared if own is None else own
+
+
+def _settings_of(entry: ListedEngine, top: SharingSettings) -> EngineSettings:
+    is_run = entry.engine is None  # and so has one model, which its table names
+    return EngineSettings(
+        engine=entry.engine,
+        kind="mlx" if entry.runner else entry.kind,
+        engine_key=entry.engine_key,
+        chat_template=entry.chat_template,
+        model_name=entry.model_name,
+        slots=_either(entry.slots, top.slots),
+        models=[] if is_run else _either(entry.models, top.models),
+        rename={} if is_run else _either(entry.rename, top.rename),
+        context=_either(entry.context, top.context),
+        prefill=_either(entry.prefill, top.prefill),
+        allow_urls=_either(entry.allow_urls, top.allow_urls),
+        allow_host_options=_either(entry.allow_host_options, top.allow_host_options),
+    )
+
+
+def _launch(entry: ListedEngine, top: SharingSettings, where: str) -> Launch:
+    if entry.models or entry.rename:
+        raise UsageError(f"{where} runs one model: name it with `model_name` alone")
+    if not (model := entry.model_name or entry.runner):
+        raise UsageError(f"{where} needs `model_name`, the name that clients ask for")
+    if entry.runner and not has_runner():
+        raise UsageError(f"{where}: `runner` needs tokenferry installed with its `runner` extra")
+    if not all(re.fullmatch(r"[^=\0]+", k) and "\0" not in v for k, v in entry.env.items()):
+        raise UsageError(f"{where}: `env` holds a name or a value that no variable can have")
+    if entry.runner:
+        argv = runner_command(entry.runner)
+    else:
+        argv = split_command(entry.command or "", where)
+    if not any(PORT in text for text in [*argv, *entry.env.values()]):
+        raise UsageError(f"{where}: put {PORT} in `command` or `env`, where the engine's port goes")
+    return Launch(
+        model=model,
+        argv=argv,
+        env=entry.env,
+        preload=entry.preload,
+        idle_timeout=_either(entry.idle_timeout, top.idle_timeout),
+        start_timeout=_either(entry.start_timeout, top.start_timeout),
+    )

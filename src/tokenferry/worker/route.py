@@ -1,0 +1,102 @@
+"""A byte stream to the relay: TCP, a proxy's tunnel if there is one, and TLS."""
+
+import re
+import ssl
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Final
+
+import trio
+
+from tokenferry.runtime.addresses import Address
+from tokenferry.runtime.settings import UsageError
+from tokenferry.worker.proxies import Proxy, choose_proxy
+
+_MAX_PROXY_HEAD: Final = 16 * 1024
+
+
+class Disconnected(Exception):
+    """The relay cannot be reached just now. The message says why."""
+
+
+def _trust(ca: str | None) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    if ca:
+        try:
+            pem = Path(ca).expanduser().read_bytes().decode("ascii", "ignore")
+            context.load_verify_locations(cadata=pem)
+        except (ssl.SSLError, ValueError):
+            raise UsageError(f"--ca: {ca} holds no certificate in PEM form") from None
+        except OSError as error:
+            raise UsageError(f"--ca: cannot read {ca}: {error.strerror}") from None
+    return context
+
+
+class Route:
+    def __init__(self, relay: Address, proxy: str | None, ca: str | None) -> None:
+        self.relay = relay
+        self._proxy = choose_proxy(relay, proxy)
+        self._first_hop = self._proxy.address if self._proxy else relay
+        # Loading the system's certificates costs time and memory.
+        self._tls = _trust(ca) if ca or relay.secure or self._first_hop.secure else None
+
+    def __str__(self) -> str:
+        through = f" through the proxy {self._first_hop.origin}" if self._proxy else ""
+        return self.relay.origin + through
+
+    async def open(self, sockets: ExitStack) -> trio.abc.Stream:
+        """`sockets` closes it, which unlike `aclose` never waits for the peer."""
+        try:
+            tcp = await trio.open_tcp_stream(self._first_hop.host, self._first_hop.port)
+        except OSError as error:
+            raise Disconnected(error.strerror or "nothing answers") from None
+        sockets.callback(tcp.socket.close)
+        stream = await self._secure(tcp, self._first_hop)
+        if self._proxy:
+            await self._tunnel(stream, self._proxy)
+            stream = await self._secure(stream, self.relay)
+        return stream
+
+    async def _tunnel(self, stream: trio.abc.Stream, proxy: Proxy) -> None:
+        host = f"[{self.relay.host}]" if ":" in self.relay.host else self.relay.host
+        lines = [f"CONNECT {host}:{self.relay.port} HTTP/1.1", f"Host: {host}:{self.relay.port}"]
+        if proxy.credentials:
+            lines.append(f"Proxy-Authorization: {proxy.credentials}")
+        head = b""
+        try:
+            await stream.send_all("\r\n".join([*lines, "", ""]).encode())
+            # We speak first in the tunnel, so nothing of the relay's can come with the head.
+            while b"\n\r\n" not in head and b"\n\n" not in head and len(head) < _MAX_PROXY_HEAD:
+                if not (data := await stream.receive_some(_MAX_PROXY_HEAD)):
+                    break
+                head += data
+        except trio.BrokenResourceError:
+            raise Disconnected("the proxy hung up") from None
+        if not (found := re.match(rb"HTTP/1\.[01] (\d{3})", head)):
+            raise Disconnected("the proxy did not answer in HTTP")
+        if (status := int(found[1])) == 407:
+            raise UsageError(
+                f"the proxy {proxy.address.origin} wants a password, or another one. "
+                "Give its URL as http://user:password@host:port."
+            )
+        if not 200 <= status < 300:
+            raise Disconnected(f"the proxy answered {status}")
+
+    async def _secure(self, stream: trio.abc.Stream, peer: Address) -> trio.abc.Stream:
+        """The handshake is done here because trio-websocket shows its failure as a timeout."""
+        if not peer.secure:
+            return stream
+        assert self._tls
+        tls = trio.SSLStream(stream, self._tls, server_hostname=peer.host, https_compatible=True)
+        try:
+            await tls.do_handshake()
+        except trio.BrokenResourceError as error:
+            if isinstance(cause := error.__cause__, ssl.SSLCertVerificationError):
+                raise UsageError(
+                    f"the certificate of {peer.origin} is not valid: "
+                    f"{cause.verify_message.rstrip('.')}. Check the URL and this machine's clock, "
+                    "or name a private CA with --ca."
+                ) from None
+            hint = f"; if {peer.authority} has no TLS, start its URL with http://"
+            raise Disconnected(f"the TLS handshake failed{hint}") from None
+        return tls
