@@ -7,7 +7,6 @@ from typing import Final
 import msgspec
 import trio
 import trio_websocket
-import wsproto.utilities
 
 from tokenferry.link import frames
 from tokenferry.runtime.settings import UsageError
@@ -87,6 +86,7 @@ def _refusal(rejection: trio_websocket.ConnectionRejected) -> Exception:
 async def dial(route: Route, key: str | None) -> AsyncIterator[Socket]:
     """Raises `Disconnected` if trying again may help, and `UsageError` if it cannot."""
     headers = [(b"authorization", f"Bearer {key}".encode())] if key else []
+    opened = False
     try:
         with contextlib.ExitStack() as sockets:
             async with trio.open_nursery() as nursery:
@@ -102,20 +102,21 @@ async def dial(route: Route, key: str | None) -> AsyncIterator[Socket]:
                         message_queue_size=4,
                         receive_buffer_size=2**16,
                     )
-                    stream.allowance = None
+                    stream.allowance, opened = None, True
                 if patience.cancelled_caught:
                     raise Disconnected(f"it did not answer in {_CONNECT_SECONDS:g} s")
                 yield Socket(connection)
                 nursery.cancel_scope.cancel()
-    except ExceptionGroup as group:
-        raise _first_cause(group) from None
+    except BaseExceptionGroup as group:
+        # A failure that meets a cancellation is no longer news, and must not escape with it.
+        raise group.split(Exception)[1] or _first_cause(group, opened=opened) from None
 
 
-def _first_cause(error: Exception) -> Exception:
-    while isinstance(error, ExceptionGroup):
+def _first_cause(error: BaseException, *, opened: bool) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error, trio_websocket.ConnectionRejected):
         return _refusal(error)
-    if isinstance(error, wsproto.utilities.RemoteProtocolError):
-        return Disconnected(_NO_HANDSHAKE)
-    return error
+    if opened or isinstance(error, Disconnected | UsageError):
+        return error
+    return Disconnected(_NO_HANDSHAKE)  # h11 and wsproto each have errors of their own for it
