@@ -17,6 +17,8 @@ app.command("tokenferry.cli.up:up", name="up", help="Run a relay and a worker to
 app.command("tokenferry.cli.relay:relay", name="relay", help="Run the public relay.")
 app.command("tokenferry.cli.worker:worker", name="worker", help="Share engines through a relay.")
 app.command("tokenferry.cli.keys:keys", name="key", help="Manage the relay's keys.")
+app.command("tokenferry.cli.deploy:deploy", name="deploy", help="Print nginx and systemd files.")
+app.command("tokenferry.cli.doctor:doctor", name="doctor", help="Check a deployment from outside.")
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ from quart.sessions import SessionInterface
 from quart_trio import QuartTrio
 
 from tokenferry.relay.core import Relay
-from tokenferry.relay.routes import admission, catalog, errors, gemini, inference, service, textgen
+from tokenferry.relay.routes import admission, catalog, errors, gemini, inference, publish, service, textgen
 from tokenferry.relay.routes.context import CALL_KEY
 from tokenferry.relay.server.exchange import HttpExchange, SocketExchange
 
@@ -28,7 +28,7 @@ class RelayApp(QuartTrio):
     def __init__(self) -> None:
         super().__init__("tokenferry.relay", static_folder=None)
         self.config["MAX_CONTENT_LENGTH"] = None  # routes read bodies themselves, within limits
-        for module in (inference, gemini, textgen, catalog, service):
+        for module in (inference, gemini, textgen, catalog, service, publish):
             self.register_blueprint(module.routes)
         self.before_request(self._admit)
         self.before_websocket(self._admit)

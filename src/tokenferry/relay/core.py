@@ -5,6 +5,7 @@ from typing import Final, NoReturn
 import trio
 
 from tokenferry.link.liveness import TICK
+from tokenferry.relay.access.door import Door
 from tokenferry.relay.access.gate import Gate
 from tokenferry.relay.budget import Budget
 from tokenferry.relay.fleet import Fleet
@@ -29,6 +30,7 @@ class Relay:
         self.store = store
         self.gate = Gate(store, settings)
         self.fleet = Fleet(Scheduler(settings.max_queue, settings.max_queue_per_caller))
+        self.door = Door(self.check_capacity)
         self.router = Router(self.fleet, settings)
         self.budget = Budget(int(settings.body_budget_mb * MIB))
         self.quarantine = Quarantine()

@@ -22,6 +22,12 @@ class RelaySettings(StoreSettings, kw_only=True):
     hosts: Annotated[
         list[str], about("The only Host names that keyless callers may use. Empty means any.")
     ] = []
+    trusted_proxies: Annotated[
+        list[str], about("Addresses, networks or `unix`, whose X-Forwarded-For is believed.")
+    ] = []
+    public_url: Annotated[
+        str | None, about("The relay's URL as others see it, for the lines that its pages print.")
+    ] = None
     cors_origins: Annotated[
         list[str], about("Globs for the web origins whose pages may call the relay.")
     ] = []

@@ -28,6 +28,8 @@ async def health() -> Response:
 @audience("worker")
 async def link() -> None:
     call = current_call()
-    call.relay.check_capacity()
-    if hello := await read_hello(call.socket):
-        await LinkedWorker(call.relay.fleet, hello, trusted=True).serve(call.socket)
+    with call.relay.door.entering(call.caller) as entry:
+        if hello := await read_hello(call.socket):
+            worker = LinkedWorker(call.relay.fleet, hello, trusted=entry.trusted)
+            entry.admit(worker)
+            await worker.serve(call.socket)
