@@ -1,0 +1,1 @@
+"""tokenferry measured beside a direct connection and its peers. README.md gives the method."""

@@ -1,0 +1,32 @@
+"""The table's rows, by name."""
+
+from benchmarks.rows import (
+    hangup,
+    holding,
+    idle_workers,
+    llama,
+    overload,
+    requests,
+    sizes,
+    soak,
+    streams,
+)
+
+ROWS = {
+    row.name: row
+    for row in (
+        streams.FIVE_HUNDRED,
+        streams.TRANSLATED,
+        streams.TLS,
+        streams.HUNDRED,
+        requests.ROW,
+        hangup.ROW,
+        llama.ROW,
+        holding.OPEN_STREAMS,
+        idle_workers.ROW,
+        holding.REST,
+        overload.ROW,
+        sizes.ROW,
+        soak.ROW,
+    )
+}

@@ -1,0 +1,98 @@
+"""Memory: at rest, and with thousands of slow streams open."""
+
+import asyncio
+import time
+
+from benchmarks.client import Reply
+from benchmarks.engine import cue
+from benchmarks.meter import Stopwatch, memory, quantiles
+from benchmarks.rig import Rig
+from benchmarks.rows.row import (
+    NONE_FAILS,
+    Figures,
+    Lines,
+    Options,
+    Row,
+    Target,
+    contender,
+    figure,
+    losses,
+)
+
+_OPENING_AT_ONCE = 100
+_OPENING_SECONDS = 90
+
+
+async def _hold(rig: Rig, streams: int, seconds: float) -> Figures:
+    client = await rig.warm_client()
+    before = {part: memory(pid) for part, pid in rig.parts.items()}
+    sent_before = (await rig.ask_engine())["tokens"]
+    request = client.request(1000, cue(2))._replace(tokens=None)
+    tasks: list[asyncio.Task] = []
+    opening: list[Reply] = []
+    began = time.monotonic()
+    while (len(tasks) < streams or opening) and time.monotonic() - began < _OPENING_SECONDS:
+        while len(tasks) < streams and len(opening) < _OPENING_AT_ONCE:
+            reply, task = client.start(request, _OPENING_SECONDS + seconds + 30)
+            opening.append(reply)
+            tasks.append(task)
+        await asyncio.sleep(0.01)
+        opening = [reply for reply in opening if not reply.first and reply.outcome == "unfinished"]
+    opened_in = time.monotonic() - began
+
+    del client.delays[:]
+    with Stopwatch(rig.parts) as watch:
+        await asyncio.sleep(seconds)
+    held = sum(bool(reply.first and not reply.ended) for reply in client.replies)
+    grown = {part: memory(pid) - before[part] for part, pid in rig.parts.items()}
+    median, p99 = quantiles(client.delays, 0.5, 0.99)
+
+    await rig.ask_engine("/finish")
+    await asyncio.wait(tasks)
+    sent = (await rig.ask_engine())["tokens"] - sent_before
+    figures = {
+        **{f"{part} KB/stream": mb * 1024 / max(held, 1) for part, mb in grown.items()},
+        **{f"{part} % of a core": cpu * 100 / watch.seconds for part, cpu in watch.cpu.items()},
+        "open": held,
+        "opened in s": opened_in,
+        "delay p50 ms": median / 1000,
+        "delay p99 ms": p99 / 1000,
+        "tokens lost": sent - sum(reply.tokens for reply in client.replies),
+        **losses(client),
+    }
+    figures["unfinished"] += streams - len(tasks)
+    return figures
+
+
+async def _open_streams(options: Options) -> Lines:
+    for name in options.contenders("vllm-router"):
+        with contender(name) as rig:
+            yield name, await _hold(rig, *options.size((5000, 3), (500, 1)))
+
+
+async def _rest(options: Options) -> Lines:
+    for name in options.contenders("nginx", "vllm-router", "litellm")[1:]:
+        with contender(name) as rig:
+            await rig.warm_client()
+            await asyncio.sleep(0.5)
+            yield name, {f"{part} MB": memory(pid) for part, pid in rig.parts.items()}
+
+
+OPEN_STREAMS = Row(
+    "streams-5000",
+    "5,000 open streams at 2 tokens/s",
+    _open_streams,
+    ("proxy KB/stream", "worker KB/stream"),
+    [
+        Target("relay memory per stream, KB", figure("proxy KB/stream"), 60),
+        Target("tokens lost", figure("tokens lost"), 0, always=True),
+        NONE_FAILS,
+    ],
+)
+REST = Row(
+    "rest",
+    "Memory at rest, after five requests",
+    _rest,
+    ("proxy MB", "worker MB"),
+    [Target("relay, MB", figure("proxy MB"), 80), Target("worker, MB", figure("worker MB"), 60)],
+)

@@ -1,0 +1,89 @@
+"""What a row of the table is."""
+
+import math
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from benchmarks.client import Client
+from benchmarks.ours import tokenferry
+from benchmarks.peers import PEERS
+from benchmarks.rig import Rig, engine_rig
+
+US = "tokenferry"
+T = TypeVar("T")
+#: One line of a row: numbers by column. A list is a series over time, and a string is a note.
+Figures = dict[str, Any]
+Lines = AsyncIterator[tuple[str, Figures]]
+#: One repeat of a row: figures by line.
+Run = dict[str, Figures]
+
+
+@dataclass(frozen=True)
+class Options:
+    peers: tuple[str, ...]
+    quick: bool
+    minutes: float
+
+    def size(self, full: T, quick: T) -> T:
+        return quick if self.quick else full
+
+    def contenders(self, *peers: str) -> list[str]:
+        """Of `peers`, those that were asked for, between a direct connection and us."""
+        return ["direct", *(name for name in peers if name in self.peers), US]
+
+
+class Target(NamedTuple):
+    text: str
+    #: Raises KeyError if a line that it needs was not run.
+    value: Callable[[Run], float]
+    limit: float
+    at_least: bool = False
+    #: Judged by the worst repeat, not by the median.
+    always: bool = False
+
+
+class Row(NamedTuple):
+    name: str
+    title: str
+    measure: Callable[[Options], Lines]
+    #: The columns to draw, stacked.
+    chart: tuple[str, ...]
+    targets: list[Target]
+
+
+def divide(a: float, b: float) -> float:
+    return a / b if b > 0 else math.nan
+
+
+def ratio(column: str, other: str, line: str = US) -> Callable[[Run], float]:
+    return lambda run: divide(run[line][column], run[other][column])
+
+
+def figure(column: str, line: str = US) -> Callable[[Run], float]:
+    return lambda run: run[line][column]
+
+
+def losses(client: Client) -> Figures:
+    outcomes = client.outcomes()
+    del outcomes["ok"]
+    unfinished = outcomes.pop("unfinished", 0)
+    note = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())
+    return {"failed": outcomes.total(), "unfinished": unfinished} | ({"note": note} if note else {})
+
+
+def _lost(run: Run) -> float:
+    ours = [figures for line, figures in run.items() if US in line]
+    return sum(figures["failed"] + figures["unfinished"] for figures in ours) if ours else math.nan
+
+
+NONE_FAILS = Target("failed or unfinished requests of ours", _lost, 0, always=True)
+
+
+@contextmanager
+def contender(name: str, engine: str = "openai") -> Iterator[Rig]:
+    with engine_rig(engine) as rig:
+        if name != "direct":
+            (PEERS | {US: tokenferry})[name](rig)
+        yield rig

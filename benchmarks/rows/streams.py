@@ -1,0 +1,156 @@
+"""Many streams at 50 tokens/s: what a token costs, and how late it is."""
+
+import asyncio
+
+from benchmarks.meter import Stopwatch, memory, quantiles
+from benchmarks.ours import await_worker, spawn_worker, start_relay
+from benchmarks.rig import Rig, engine_rig
+from benchmarks.rows.row import (
+    NONE_FAILS,
+    US,
+    Figures,
+    Lines,
+    Options,
+    Row,
+    Target,
+    contender,
+    divide,
+    losses,
+    ratio,
+)
+from tests.support.nginx import nginx
+from tokenferry.link.frames import MAX_SLOTS
+
+_RATE = 50
+#: A stream that is this many seconds late is cut, and counted as unfinished.
+_GRACE = 10
+_COST = ("proxy µs/token", "worker µs/token")
+_BEHIND_NGINX = f"{US} behind nginx"
+_TRANSLATIONS = {
+    f"{US}, {client} on {engine}": (client, engine)
+    for client in ("messages", "responses")
+    for engine in ("openai", "ollama")
+}
+
+
+async def stream_load(
+    rig: Rig, options: Options, streams: int = 500, dialect: str = "openai"
+) -> Figures:
+    """The CPU is that of the whole trial, so a token also pays its share of its request."""
+    tokens, ramp = options.size((400 if streams > 100 else 200, 2), (100, 1))
+    client = await rig.warm_client(dialect)
+    request = client.request(tokens, dialect=dialect)
+    limit = tokens / _RATE + _GRACE
+
+    async def stream(index: int) -> None:
+        await asyncio.sleep(ramp * index / streams)
+        await client.call(request, limit)
+
+    with Stopwatch(rig.parts) as watch:
+        await asyncio.gather(*map(stream, range(streams)))
+    carried = len(client.delays)
+    cost = {f"{part} µs/token": divide(cpu * 1e6, carried) for part, cpu in watch.cpu.items()}
+    if cost:
+        cost["proxy + worker µs/token"] = sum(cost.get(column, 0) for column in _COST)
+    median, p99 = quantiles(client.delays, 0.5, 0.99)
+    [first] = quantiles((r.first - r.began for r in client.replies if r.first), 0.5)
+    return {
+        **cost,
+        "delay p50 ms": median / 1000,
+        "delay p99 ms": p99 / 1000,
+        "first token p50 ms": first / 1000,
+        "tokens/s": carried / watch.seconds,
+        **{f"{part} MB": memory(pid) for part, pid in rig.parts.items()},
+        "cores busy": watch.cores_busy,
+        **losses(client),
+    }
+
+
+async def _five_hundred(options: Options) -> Lines:
+    for name in options.contenders("nginx", "vllm-router", "litellm"):
+        with contender(name) as rig:
+            yield name, await stream_load(rig, options)
+
+
+async def _hundred(options: Options) -> Lines:
+    for name in options.contenders("nginx", "vllm-router"):
+        with contender(name) as rig:
+            yield name, await stream_load(rig, options, 100)
+
+
+async def _translated(options: Options) -> Lines:
+    for line, (client, engine) in {US: ("openai", "openai"), **_TRANSLATIONS}.items():
+        with contender(US, engine) as rig:
+            yield line, await stream_load(rig, options, dialect=client)
+
+
+async def _tls(options: Options) -> Lines:
+    with contender(US) as rig:
+        yield US, await stream_load(rig, options)
+    with engine_rig() as rig:
+        start_relay(rig, "--trusted-proxies", "127.0.0.1")
+        with nginx(f"127.0.0.1:{rig.port}") as front:
+            spawn_worker(
+                rig, "--slots", MAX_SLOTS, url=front.url, env={"SSL_CERT_FILE": front.ca_file}
+            )
+            await_worker(rig)
+            rig.port, rig.tls, rig.parts["nginx"] = front.port, front.tls, front.pid
+            yield _BEHIND_NGINX, await stream_load(rig, options)
+
+
+FIVE_HUNDRED = Row(
+    "streams-500",
+    "500 streams at 50 tokens/s",
+    _five_hundred,
+    _COST,
+    [
+        Target("relay CPU per token ÷ vllm-router's", ratio("proxy µs/token", "vllm-router"), 1),
+        Target("relay CPU per token ÷ nginx's", ratio("proxy µs/token", "nginx"), 2),
+        Target(
+            "relay + worker CPU ÷ LiteLLM's", ratio("proxy + worker µs/token", "litellm"), 1 / 15
+        ),
+        Target("median token delay ÷ vllm-router's", ratio("delay p50 ms", "vllm-router"), 4),
+        NONE_FAILS,
+    ],
+)
+TRANSLATED = Row(
+    "translated",
+    "500 streams, Messages and Responses clients on OpenAI and Ollama engines",
+    _translated,
+    _COST,
+    [
+        *(
+            Target(
+                f"relay + worker CPU, {client} on {engine} ÷ untranslated",
+                ratio("proxy + worker µs/token", US, line),
+                1.2,
+            )
+            for line, (client, engine) in _TRANSLATIONS.items()
+        ),
+        NONE_FAILS,
+    ],
+)
+TLS = Row(
+    "tls",
+    "500 streams through the printed nginx config, with TLS and wss",
+    _tls,
+    (*_COST, "nginx µs/token"),
+    [
+        Target(
+            "relay + worker CPU ÷ without", ratio("proxy + worker µs/token", US, _BEHIND_NGINX), 1.2
+        ),
+        NONE_FAILS,
+    ],
+)
+HUNDRED = Row(
+    "streams-100",
+    "100 streams at 50 tokens/s",
+    _hundred,
+    ("delay p99 ms",),
+    [
+        Target("p99 token delay ÷ vllm-router's", ratio("delay p99 ms", "vllm-router"), 2),
+        Target("median first token ÷ vllm-router's", ratio("first token p50 ms", "vllm-router"), 2),
+        Target("median token delay ÷ nginx's", ratio("delay p50 ms", "nginx"), 3),
+        NONE_FAILS,
+    ],
+)
