@@ -5,8 +5,8 @@ no waiting ticket matches a free seat, so there are only two decisions:
 
 - A request arrives: among the free seats that match, the one expected to finish it first.
 - A slot frees: among the requests that its engine matches, the highest priority; then a model that
-  is loaded, unless another has waited too long; then the model whose turn was longest ago; then the
-  caller who has been served the fewest tokens.
+  is loaded, if the engine has lately swapped; then not the caller whom it served last; then the
+  model whose turn was longest ago. Within a model it is the caller served the fewest tokens.
 """
 
 import heapq
@@ -21,7 +21,7 @@ from tokenferry.scheduler.prefixes import Prefixes
 from tokenferry.scheduler.tickets import Demand, Ticket
 from tokenferry.turn.models import Model, model_key
 
-#: A loaded model keeps its engine this long while another waits: a few times the cost of a swap.
+#: After a swap, loaded models keep their engine this long: a few times the cost of the next swap.
 SWAP_PATIENCE: Final = 30.0
 # Smaller samples measure the network more than the engine.
 _LEAST_WRITTEN: Final = 8
@@ -93,7 +93,7 @@ class Scheduler:
         account = pool.ledger.enter(ticket.caller)
         holders = self._prefixes.holders(demand.model, ticket.marks, now)
         if seats := pool.free_seats(demand, holders):
-            self._grant(ticket, self._choose(pool, ticket, seats, holders), holders, now)
+            self._grant(ticket, self._choose(pool, ticket, seats, holders, now), holders, now)
             return [ticket]
         own = account.waiting >= self.max_waiting_per_caller
         if (own or pool.waiting >= self.max_waiting) and not ticket.retry:
@@ -130,15 +130,15 @@ class Scheduler:
         return granted
 
     def _choose(
-        self, pool: Pool, ticket: Ticket, seats: list[Seat], holders: dict[int, int]
+        self, pool: Pool, ticket: Ticket, seats: list[Seat], holders: dict[int, int], now: float
     ) -> Seat:
         if pool.probation_debt > 0:
             seats = [seat for seat in seats if seat.engine.share == 1] or seats
         to_write = min(pool.typical_answer, ticket.max_tokens or pool.typical_answer)
         return min(
             seats,
-            key=lambda seat: seat.expected_seconds(
-                max(ticket.tokens - holders.get(seat.id, 0), 1), to_write
+            key=lambda seat: seat.cost(
+                max(ticket.tokens - holders.get(seat.id, 0), 1), to_write, seat.miss_rate(now)
             ),
         )
 
@@ -148,6 +148,9 @@ class Scheduler:
         seat.running += 1
         seat.loaded, seat.last_granted = True, now
         engine.busy += 1
+        engine.last_caller = ticket.caller
+        if not ticket.was_loaded:
+            engine.swapped = now
         pool.ledger.start(ticket)
         pool.probation_debt = pool.probation_debt - 1 if engine.share == 1 else 1 / engine.share - 1
         self._prefixes.note(seat.key, ticket.marks, seat.id, now)
@@ -156,13 +159,20 @@ class Scheduler:
 
     def _learn(self, ticket: Ticket, seat: Seat, outcome: Outcome, now: float) -> None:
         engine, pool = seat.engine, self.pools[seat.key]
+        if not ticket.was_loaded:
+            engine.swapped = now  # a slow load must not use up the model's time
+            if not (outcome.healthy or outcome.written or seat.running):
+                seat.loaded = seat.model.loaded
         if outcome.healthy:
             engine.succeeded(now)
             pool.typical_answer = smoothed(pool.typical_answer, outcome.written)
             if outcome.written >= _LEAST_WRITTEN and outcome.writing_seconds > 0:
                 speed = (outcome.written - 1) / outcome.writing_seconds
                 seat.writing_speed = smoothed(seat.writing_speed, speed)
-            read = ticket.tokens - (outcome.cached or ticket.cached)
+            seat.reports_cache |= outcome.cached > 0
+            if seat.reports_cache and ticket.cached >= _LEAST_READ:
+                seat.note_recall(missed=outcome.cached < ticket.cached / 2, now=now)
+            read = ticket.tokens - (outcome.cached if seat.reports_cache else ticket.cached)
             if read >= _LEAST_READ and ticket.was_loaded and outcome.reading_seconds > 0:
                 seat.reading_speed = smoothed(seat.reading_speed, read / outcome.reading_seconds)
         elif outcome.healthy is False and (rest := engine.failed()):
@@ -200,10 +210,10 @@ class Scheduler:
         return granted
 
     @staticmethod
-    def _turn(ticket: Ticket, seat: Seat, now: float) -> tuple[float, bool, float, float, int]:
-        patient = now - max(ticket.arrived, seat.last_granted) < SWAP_PATIENCE
-        deferred = patient and not seat.loaded
-        return -ticket.priority, deferred, seat.last_granted, ticket.arrived, seat.id
+    def _turn(ticket: Ticket, seat: Seat, now: float) -> tuple[float, ...]:
+        deferred = not seat.loaded and now - seat.engine.swapped < SWAP_PATIENCE
+        again = ticket.caller == seat.engine.last_caller
+        return -ticket.priority, deferred, again, seat.last_granted, ticket.arrived, seat.id
 
     def _forget_if_unused(self, key: str) -> None:
         if (pool := self.pools.get(key)) and not (pool.seats or pool.ledger.active):

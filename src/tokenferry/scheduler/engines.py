@@ -1,6 +1,7 @@
 """Engines as the scheduler sees them: their slots, their speed and their health."""
 
 import itertools
+import math
 from typing import Any, Final, NamedTuple
 
 from tokenferry.turn.models import Model
@@ -10,6 +11,13 @@ _UNMEASURED: Final = 1000.0
 #: Reading a prompt is typically this much faster than writing, token for token.
 _READING_RATIO: Final = 25
 _SMOOTHING: Final = 0.3
+#: A second of reading counts as several: its client sees nothing, and other streams slow down.
+_READING_WEIGHT: Final = 4
+#: A prompt put into an overflowing cache pushes out a conversation with about so many turns to go.
+_TURNS_AHEAD: Final = 8
+_MISS_SMOOTHING: Final = 0.1
+#: Misses are forgotten with time, since a seat that is avoided has no way to show a hit.
+_MISS_HALF_LIFE: Final = 120.0
 #: What loading a model is taken to cost, and twice that if it may evict one that is in use.
 _LOAD_SECONDS: Final = 10.0
 #: Enough to lose a tie against a worker on this relay, and no more.
@@ -45,6 +53,9 @@ class Engine:
         self.answers = 0
         self.failures = 0
         self.resting = False
+        #: When it last began or ended an answer for which it had to load the model.
+        self.swapped = -float("inf")
+        self.last_caller: str | None = None
         #: The part of the traffic that it may take while proven engines are free.
         self.share = 1.0 if trusted else _LEAST_SHARE
 
@@ -89,6 +100,10 @@ class Seat:
         self.last_granted = -float("inf")
         self.writing_speed: float | None = None
         self.reading_speed: float | None = None
+        #: Its engine says how much of a prompt was cached, so that none means a miss.
+        self.reports_cache = False
+        self._missed = 0.0
+        self._missed_at = 0.0
         #: Where its pool has filed it.
         self.traits: Traits | None = None
         self.rank: tuple[float, int] | None = None
@@ -99,10 +114,20 @@ class Seat:
             self.model.abilities, context, engine.trusted, engine.share == 1, engine.resting
         )
 
-    def expected_seconds(self, unread: float, to_write: float) -> float:
+    def miss_rate(self, now: float) -> float:
+        """How often it has lately forgotten a prompt that it was expected to remember."""
+        return self._missed and self._missed * math.exp2((self._missed_at - now) / _MISS_HALF_LIFE)
+
+    def note_recall(self, *, missed: bool, now: float) -> None:
+        rate = self.miss_rate(now)
+        self._missed, self._missed_at = rate + _MISS_SMOOTHING * (missed - rate), now
+
+    def cost(self, unread: float, to_write: float, miss_rate: float = 0) -> float:
+        """The seconds in which it is expected to finish a request, with reading weighted."""
         engine = self.engine
         writing = self.writing_speed or _UNMEASURED
-        seconds = unread / (self.reading_speed or writing * _READING_RATIO) + to_write / writing
+        reading = unread / (self.reading_speed or writing * _READING_RATIO)
+        seconds = reading * _READING_WEIGHT * (1 + _TURNS_AHEAD * miss_rate) + to_write / writing
         seconds *= 1 + engine.busy / engine.slots  # streams share the GPU
         if not self.loaded:
             seconds += _LOAD_SECONDS * (2 if engine.busy else 1)

@@ -15,12 +15,14 @@ _order = itertools.count()
 
 
 class Account:
-    __slots__ = ("running", "served", "waiting")
+    __slots__ = ("fresh", "running", "served", "waiting")
 
     def __init__(self) -> None:
         self.served = 0.0
         self.waiting = 0
         self.running = 0
+        #: It came without debt, and so started from the clock.
+        self.fresh = True
 
 
 class Ledger:
@@ -40,20 +42,27 @@ class Ledger:
         account = self.active.get(caller) or self._idle.pop(caller, None) or Account()
         self.active[caller] = account
         if not account.waiting:
+            account.fresh = account.served <= self.clock
             account.served = max(account.served, self.clock)
+        elif account.waiting == 1:  # so that a backlog loses a tie to a single request
+            account.served += 1
         return account
 
     def start(self, ticket: Ticket) -> None:
         account = self.active[ticket.caller]
+        # One who was passed over, by priority or for want of a seat, has saved up no credit either.
         self.clock = max(self.clock, account.served)
-        account.served += ticket.tokens + 1
+        account.served = self.clock + ticket.tokens + 1
         account.running += 1
 
     def finish(self, ticket: Ticket, written: int) -> None:
         account = self.active[ticket.caller]
         account.served += written
         account.running -= 1
-        self.clock += (ticket.tokens + written) / len(self.active)
+        # Others move the clock by their starts. A stream of newcomers would hold it still, and
+        # starve anyone who had been served once.
+        if account.fresh and not account.waiting:
+            self.clock += (ticket.tokens + written) / len(self.active)
         self.leave(ticket.caller)
 
     def leave(self, caller: str) -> None:

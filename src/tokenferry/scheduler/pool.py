@@ -51,7 +51,7 @@ class Pool:
             del free[bisect.bisect_left(free, seat.rank)]
             seat.rank = None
         if seat.engine.busy < seat.engine.slots:
-            seat.rank = seat.expected_seconds(_TYPICAL_PROMPT, TYPICAL_ANSWER), seat.id
+            seat.rank = seat.cost(_TYPICAL_PROMPT, TYPICAL_ANSWER), seat.id
             bisect.insort(free, seat.rank)
 
     def unfile(self, seat: Seat) -> None:
