@@ -1,0 +1,1 @@
+"""Benchmarks of failover and scheduling: `chaos`, `fleet` and `decisions`."""
