@@ -1,0 +1,165 @@
+"""Random orders of events, checked after each against an account kept by the test."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from tests.scheduler.kit import FAILED, FINE, Scene, at_speed, model
+from tokenferry.scheduler import Outcome, QueueFull
+
+NAMES, ABILITIES = "abc", ("tools", "vision")
+
+
+class Storm(Scene):
+    def __init__(self, seed):
+        super().__init__(max_waiting=12, max_waiting_per_caller=6)
+        self.chance = random.Random(seed)
+        #: What each engine last offered: its slots, and its models by name.
+        self.offers = {}
+        self.queued, self.ended = [], []
+        self.hosts = {}
+        self.seen = Counter()
+
+    def some(self, things, share=0.5):
+        return [thing for thing in things if self.chance.random() < share]
+
+    def offer(self, engine, *models, slots=1):
+        self.offers[engine] = slots, {each.name: each for each in models}
+        return super().offer(engine, *models, slots=slots)
+
+    def a_model(self, name):
+        context, loaded = self.chance.choice([None, 2048, 8192]), self.chance.random() < 0.7
+        return model(name, *self.some(ABILITIES), context=context, loaded=loaded)
+
+    def an_engine_joins_or_changes(self):
+        chance, present = self.chance, [e for e, (_, models) in self.offers.items() if models]
+        models, slots = map(self.a_model, self.some(NAMES, 0.6) or "a"), chance.randint(1, 3)
+        if len(present) < chance.randint(1, 6):
+            kind = {"trusted": chance.random() < 0.7, "remote": chance.random() < 0.3}
+            self.join("e", *models, slots=slots, **kind)
+        else:
+            self.offer(chance.choice(present), *models, slots=slots)
+
+    def an_engine_leaves(self):
+        if self.offers:
+            self.leave(self.chance.choice(list(self.offers)[-6:]))
+
+    def a_request_arrives(self):
+        chance = self.chance
+        try:
+            ticket = self.ask(
+                chance.choice("wxyz"),
+                chance.choice(NAMES),
+                *self.some(ABILITIES, 0.2),
+                avoid=self.some(self.offers, 0.1),
+                trusted_only=chance.random() < 0.2,
+                priority=chance.choice([0, 0, 1]),
+                tokens=chance.choice([0, 500, 3000, 20_000]),
+                marks=[(chance.randrange(5), 400)],
+                retry=chance.random() < 0.1,
+            )
+        except QueueFull:
+            self.seen["refusals"] += 1
+        else:
+            self.queued.append(ticket)
+
+    def a_request_ends(self):
+        """Whether it was running, was waiting or had ended already."""
+        chance = self.chance
+        if tickets := chance.choice([list(self.hosts)] * 4 + [self.queued, self.ended]):
+            speed = at_speed(chance.uniform(5, 500), chance.choice([0, 400]))
+            self.finish(chance.choice(tickets), chance.choice([speed, FAILED, FAILED, Outcome()]))
+
+    def time_passes(self):
+        self.wait(self.chance.choice([0.1, 3, 40]))
+
+    def finish(self, ticket, outcome):
+        if ticket in self.hosts or ticket in self.queued:
+            self.queued.remove(ticket) if ticket in self.queued else self.hosts.pop(ticket)
+            self.ended.append(ticket)
+            self.end(ticket, outcome)
+        else:
+            assert self.end(ticket, outcome) == []
+
+    def may_serve(self, demand):
+        """The rules of matching, written the slow way."""
+        able = {
+            engine: offered.context or float("inf")
+            for engine, (_, models) in self.offers.items()
+            if (offered := models.get(demand.model))
+            and demand.needs <= offered.abilities
+            and (engine.trusted or not demand.trusted_only)
+            and engine.id not in demand.avoid
+        }
+        roomy = [e for e, size in able.items() if size >= min(demand.context, max(able.values()))]
+        return [engine for engine in roomy if not engine.resting] or roomy
+
+    def check(self):
+        fresh = {ticket.seat.engine for ticket in self.granted}
+        while self.granted:
+            ticket = self.granted.pop()
+            assert ticket in self.queued, "granted twice, or after its end"
+            assert ticket.seat.engine in self.may_serve(ticket.demand)
+            assert ticket.seat.key == ticket.demand.model
+            self.queued.remove(ticket)
+            self.hosts[ticket] = ticket.seat.engine
+            self.seen["grants"] += 1
+        busy = Counter(self.hosts.values())
+        for engine, (slots, _) in self.offers.items():
+            assert engine.busy == busy[engine], "a slot was lost"
+            assert busy[engine] <= slots or engine not in fresh, "a slot was granted twice"
+            self.seen["rests"] += engine.resting
+        for ticket in self.queued:
+            matches = self.may_serve(ticket.demand)
+            assert all(busy[e] >= self.offers[e][0] for e in matches), "waits beside a free seat"
+            assert self.scheduler.can_serve(ticket.demand) == bool(matches)
+            assert (ticket.waiting, ticket.seat) == (True, None)
+        assert all(not t.waiting and t.seat.engine is e for t, e in self.hosts.items())
+        assert not any(ticket.waiting or ticket.seat for ticket in self.ended)
+        assert sum(pool.waiting for pool in self.scheduler.pools.values()) == len(self.queued)
+
+    def blow(self, steps):
+        events = {
+            self.an_engine_joins_or_changes: 2,
+            self.an_engine_leaves: 1,
+            self.a_request_arrives: self.chance.choice([5, 10, 20]),
+            self.a_request_ends: 10,
+            self.time_passes: 1,
+        }
+        for event in self.chance.choices(list(events), events.values(), k=steps):
+            event()
+            self.check()
+
+
+@pytest.mark.parametrize("first_seed", range(0, 150, 50))
+def test_no_slot_is_lost_or_doubled_and_nothing_is_left_behind(first_seed):
+    seen = Counter()
+    for seed in range(first_seed, first_seed + 50):
+        storm = Storm(seed)
+        storm.blow(300)
+        left = [*storm.offers, *storm.queued, *storm.hosts]
+        for thing in storm.chance.sample(left, len(left)):
+            storm.leave(thing) if thing in storm.offers else storm.finish(thing, FINE)
+            storm.check()
+        storm.wait(300)
+        assert len(set(storm.ended)) == len(storm.ended)
+        assert (storm.scheduler.pools, storm.scheduler._rests) == ({}, [])
+        assert not any(engine.busy or engine.seats for engine in storm.offers)
+        seen += storm.seen
+    assert min(seen[kind] for kind in ("grants", "refusals", "rests")) > 50
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_request_is_served_once_an_able_engine_stays(seed):
+    storm = Storm(seed)
+    storm.blow(200)
+    storm.join("able", *(model(name, *ABILITIES) for name in NAMES))
+    storm.check()
+    while storm.hosts:
+        storm.finish(storm.chance.choice(list(storm.hosts)), FINE)
+        storm.check()
+    assert storm.queued == []
+    for pool in storm.scheduler.pools.values():
+        assert not (pool.queues or pool.ledger.active)
+        assert sum(len(lane.free) for lane in pool.lanes.values()) == len(pool.seats)
