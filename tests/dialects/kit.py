@@ -41,6 +41,12 @@ def hello(client: str, **more: Any) -> Json:
     return copy.deepcopy(HELLO[client]) | more
 
 
+def asking(client: str, part: Json) -> Json:
+    if client == GEMINI:
+        return {"contents": [{"parts": [part]}]}
+    return {"input" if client == RESPONSES else "messages": [{"role": "user", "content": [part]}]}
+
+
 def read(client: str, body: Json | None = None) -> Request:
     _, request = read_request(DIALECTS[client], dumps(hello(client) if body is None else body))
     request.model = "m"

@@ -279,6 +279,12 @@ def test_thinking_has_two_field_names(name):
     assert content(decode(CHAT, chat_stream({name: "hm"}))) == [("thinking", "hm")]
 
 
+def test_content_may_be_a_list_of_thinking_and_text():
+    thought = {"type": "thinking", "thinking": [{"type": "text", "text": "hm"}]}
+    raw = chat_stream({"content": [thought]}, {"content": [{"type": "text", "text": "Hi"}]})
+    assert content(decode(CHAT, raw)) == [("thinking", "hm"), ("text", "Hi")]
+
+
 @every_engine
 def test_a_call_without_arguments_has_an_empty_object(engine):
     assert content(decode(engine, render(engine, [Call("now", []), End()]))) == [("now", "{}")]

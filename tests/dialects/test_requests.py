@@ -14,6 +14,7 @@ from tests.dialects.kit import (
     STREAMERS,
     TALKERS,
     USER,
+    asking,
     forward,
     hello,
     read,
@@ -205,12 +206,6 @@ def test_stored_state_is_refused_with_the_cure(client, more):
     assert caught.value.kind is Kind.UNSUPPORTED
 
 
-def asking(client, part):
-    if client == GEMINI:
-        return {"contents": [{"parts": [part]}]}
-    return {"input" if client == RESPONSES else "messages": [{"role": "user", "content": [part]}]}
-
-
 @pytest.mark.parametrize(
     ("client", "part"),
     [
@@ -252,3 +247,14 @@ def test_a_text_file_becomes_text_and_a_pdf_needs_its_own_dialect(client):
     assert request.native_only
     assert not request.fetches
     assert "JVBERi0x" in json.dumps(body)
+
+
+def test_references_cannot_blow_up_a_schema_for_ollama():
+    levels = {
+        str(n): {"properties": {name: {"$ref": f"#/$defs/{n + 1}"} for name in "abcdefghijklmnop"}}
+        for n in range(12)
+    }
+    function = {"name": "f", "parameters": {"$ref": "#/$defs/0", "$defs": levels}}
+    body = sent(CHAT, hello(CHAT, tools=[{"function": function}] * 20), OLLAMA)
+    assert "properties" in body["tools"][0]["function"]["parameters"]["properties"]["a"]
+    assert len(json.dumps(body)) < 2 * 2**20

@@ -31,6 +31,7 @@ _BAD_REQUEST: Final = re.compile(
 _RUNNER_DIED: Final = re.compile(
     r"while running the model|runner (process )?has (terminated|unexpectedly stopped)"
 )
+_BAD_KEY: Final = re.compile(r"API key (not valid|expired)")
 _STATUS_OF_TYPE: Final = {
     "invalid_request_error": 400,
     "authentication_error": 401,
@@ -41,6 +42,11 @@ _STATUS_OF_TYPE: Final = {
 
 class NoSuchRoute(Failure):
     """A 404 that is not about a model: the engine lacks this API."""
+
+
+def refuses_key(status: int, said: str) -> bool:
+    """Gemini's status for a wrong key is 400."""
+    return status in (401, 403) or (status == 400 and _BAD_KEY.search(said) is not None)
 
 
 def read_error_body(status: int, body: bytes) -> Failure:
@@ -74,7 +80,7 @@ def read_error(value: Any, status: int | None = None) -> Failure:
         return (
             too_long(int(found["tokens"]), int(found["limit"])) if found else too_long(None, None)
         )
-    if status in (401, 403):  # the message may quote part of the key
+    if refuses_key(status, message):  # the message may quote part of the key
         return Failure(Kind.ENGINE_ERROR, "the engine refused the worker's --engine-key")
     if status in (404, 405):
         cause = Failure if "model" in message.lower() else NoSuchRoute

@@ -119,6 +119,12 @@ def keep_native(request: Request, field: str, value: object) -> None:
         request.fetches.append(field)
 
 
+def note_fetches(request: Request, field: str, part: Json, read: Iterable[str]) -> None:
+    """Look at the fields of a part that were not `read`: vLLM goes by them, whatever its type."""
+    if _points_elsewhere({name: part[name] for name in part.keys() - read}):
+        request.fetches.append(field)
+
+
 def _points_elsewhere(value: object) -> bool:
     stack: list[tuple[str, object]] = [("", value)]
     while stack:

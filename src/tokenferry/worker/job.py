@@ -45,6 +45,8 @@ class Job:
         except Failure as failure:
             if failure.kind.fault is Fault.WORKER:
                 self._station.look_again()
+            if key := self._station.settings.engine_key:  # an engine's error may quote the request
+                failure.message = failure.message.replace(key, "[engine key]")
             self._sender.put(Failed.of(failure))
         except Unreachable:
             self._station.look_again()
@@ -176,13 +178,15 @@ class Job:
         if isinstance(failure, NoSuchRoute) and engine.learn_missing(outgoing.dialect):
             return _AskAgain()
         if failure.kind is Kind.BAD_REQUEST:
-            if request.thinking and _ABOUT_THINKING.search(failure.message) and not self._answering:
+            asked = self._can_think and request.thinking and not self._answering
+            if asked and _ABOUT_THINKING.search(failure.message):
                 self._can_think = False
                 return _AskAgain()
             if self._start.continuation:  # the client's own request was fine
                 return Failure(Kind.ENGINE_ERROR, f"cannot continue the answer: {failure.message}")
-        if failure.kind is Kind.CONTEXT_LENGTH and engine.context_advice:
-            return too_long(None, model.context, engine.context_advice)
+        if failure.kind is Kind.CONTEXT_LENGTH and engine.context_can_grow(model):
+            advice = "; the worker's owner can raise the limit with --context"
+            return too_long(None, model.context, advice)
         return failure
 
 

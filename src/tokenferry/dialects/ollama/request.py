@@ -2,9 +2,10 @@
 
 from typing import Any, Final
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from tokenferry.dialects.effort import common_effort
+from tokenferry.dialects.ollama.schema import Inliner
 from tokenferry.dialects.openai.chat_request import (
     continue_messages,
     read_role,
@@ -156,6 +157,8 @@ def _read_content(text: str | None, images: list[str] | None, field: str) -> lis
 
 def read_chat(body: Json) -> Request:
     fold_keys(body)
+    for raw in objects(body.get("messages")):
+        fold_keys(raw)
     fields = shaped(body, _Chat)
     request = _read_common(body, fields)
     for index, message in enumerate(fields.messages or ()):
@@ -259,7 +262,8 @@ def _write_messages(request: Request) -> list[Json]:
 def write_chat(request: Request) -> Json:
     body = _write_common(request) | {"messages": _write_messages(request)}
     if tools := request.offered_tools():
-        body["tools"] = write_tools(tools)
+        plain = Inliner().plain
+        body["tools"] = write_tools([structs.replace(t, schema=plain(t.schema)) for t in tools])
     if request.tool_choice == "required":
         if request.format:
             raise uncarried("tool_choice", "Ollama cannot force a call under an answer's format")

@@ -13,7 +13,7 @@ from tokenferry.dialects.writer import (
     finished_arguments,
 )
 from tokenferry.turn.events import Done, Event, Extra, TextDelta, ThinkingDelta, Usage
-from tokenferry.turn.failure import Failure
+from tokenferry.turn.failure import Failure, Kind
 from tokenferry.turn.reply import Block, Reply, joined
 from tokenferry.turn.request import Json, Request
 
@@ -21,7 +21,9 @@ _BREAKS: Final = [(mark.encode(), b"\\u%04x" % ord(mark)) for mark in "\x85\u202
 
 
 def error_body(failure: Failure) -> Json:
-    return {"error": failure.message}
+    # Of a 401, the CLI prints only `status`, and without one blames the server.
+    unknown = failure.kind is Kind.UNAUTHENTICATED
+    return present(error=failure.message, status=failure.message if unknown else None)
 
 
 def timestamp(unix_time: float) -> str:

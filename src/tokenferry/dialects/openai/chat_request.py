@@ -15,6 +15,7 @@ from tokenferry.dialects.openai.common import (
 from tokenferry.dialects.wire import (
     arguments_text,
     keep_native,
+    note_fetches,
     objects,
     present,
     refuse_assistant_images,
@@ -215,6 +216,8 @@ def _read_content(
         part = _Content(text=item) if isinstance(item, str) else shaped(item, _Content, where)
         if part.cache_control:
             request.hints.append("cache_control")
+        if isinstance(item, dict):
+            note_fetches(request, where, item, ("refusal", part.type))
         if part.type == "image_url" and (url := part.image_url):
             parts.append(read_image(url if isinstance(url, str) else url.url, where))
         elif part.type in ("text", "refusal") and (part.text, part.refusal) != (None, None):

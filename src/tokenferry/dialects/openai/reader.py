@@ -31,8 +31,16 @@ class _Call(Struct, gc=False):
     custom: Json | None = None
 
 
+class _Text(Struct, gc=False):
+    text: str = ""
+
+
+class _Part(_Text, gc=False):
+    thinking: list[_Text] = []
+
+
 class _Delta(Struct, gc=False):
-    content: str | None = None
+    content: str | list[_Part] | None = None  # Mistral sends parts when the model thinks
     reasoning_content: str | None = None
     reasoning: str | None = None
     refusal: str | None = None
@@ -122,7 +130,11 @@ class ChatReader(Reader):
             self._extra |= {k: v for k, v in json.decode(payload).items() if k not in _OURS and v}
 
     def _read_delta(self, delta: _Delta, *, whole: bool) -> None:
-        self.say(delta.reasoning_content or delta.reasoning, delta.content or delta.refusal)
+        thinking, content = delta.reasoning_content or delta.reasoning, delta.content
+        if isinstance(content, list):
+            thinking = thinking or "".join(each.text for part in content for each in part.thinking)
+            content = "".join(part.text for part in content)
+        self.say(thinking, content or delta.refusal)
         if delta.refusal:
             self._reasons[self._choice] = "content_filter"
         if delta.function_call or delta.annotations or delta.audio:

@@ -12,6 +12,7 @@ from tokenferry.dialects.wire import (
     arguments_text,
     dumps,
     keep_native,
+    note_fetches,
     numbers,
     present,
     remove,
@@ -267,4 +268,5 @@ def _read_content(request: Request, content: object, field: str) -> list[Text | 
                 content[index] = {"type": "input_text", "text": text}
             case _:
                 keep_native(request, where, raw)
+        note_fetches(request, where, raw, ("annotations", "logprobs", "refusal"))
     return parts

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import ClassVar, Final
 from urllib.parse import quote
 
@@ -14,6 +14,7 @@ from tokenferry.turn.failure import Failure, Kind, uncarried
 from tokenferry.turn.models import Model, matches
 from tokenferry.turn.request import Json, Message, Request, Text
 from tokenferry.worker.engines.endpoint import Endpoint
+from tokenferry.worker.engines.spelling import remove_twins
 from tokenferry.worker.settings import EngineSettings
 
 #: The start of an answer, for finding out whether an engine continues one.
@@ -48,8 +49,6 @@ class Engine(ABC):
     kind: ClassVar[str]
     #: Its prefill probe only renders a prompt, so it is cheap and certain.
     renders_prompts: ClassVar[bool] = False
-    #: Added to a context-length error, where the worker's owner has a cure.
-    context_advice: ClassVar[str] = ""
 
     def __init__(self, endpoint: Endpoint, settings: EngineSettings) -> None:
         self.endpoint = endpoint
@@ -82,6 +81,10 @@ class Engine(ABC):
         """The prompt that a chat becomes, if `renders_prompts`."""
         return None
 
+    def context_can_grow(self, model: Model) -> bool:
+        """Whether `--context` would let a longer prompt fit."""
+        return False
+
     def learn_missing(self, dialect: str) -> bool:
         """A route answered 404. Return whether to ask again without it."""
         return False
@@ -99,6 +102,7 @@ class Engine(ABC):
         if route is None or route.engine is None:
             raise Failure(Kind.UNSUPPORTED, f"this model's engine cannot {request.operation}")
         if route is incoming.dialect:
+            remove_twins(incoming.body, request)
             body = route.engine.adopt(incoming.body, request, incoming.continuation)
         else:
             leave_native(request, self.kind)
@@ -123,8 +127,11 @@ def as_chat(request: Request) -> None:
     request.dropped.append("raw")
 
 
-def remove(body: Json, names: Iterable[str], request: Request, prefix: str = "") -> None:
-    request.dropped += (prefix + name for name in names if body.pop(name, None) is not None)
+def remove(body: Json, names: Container[str], request: Request, prefix: str = "") -> None:
+    """Take out fields, in any letter case, and report them as dropped."""
+    for name in [name for name in body if name.casefold() in names]:
+        if body.pop(name) is not None:
+            request.dropped.append(prefix + name)
 
 
 def word(text: object) -> str:

@@ -7,6 +7,7 @@ import httpx2
 import msgspec
 import trio
 
+from tokenferry.dialects.engine_errors import refuses_key
 from tokenferry.dialects.wire import dumps
 from tokenferry.runtime.addresses import Address
 from tokenferry.worker.streaming import engine_tls
@@ -64,7 +65,7 @@ class Endpoint:
             raise Unreachable(str(error) if certificate else "nothing is listening") from None
         except httpx2.HTTPError as error:
             raise Unreachable(f"the connection failed ({type(error).__name__})") from None
-        if response.status_code in (401, 403):
+        if response.is_error and refuses_key(response.status_code, response.text):
             raise KeyRefused("it wants a key, or another one: set --engine-key")
         if response.status_code == 503:
             raise Unreachable("it is not ready yet")

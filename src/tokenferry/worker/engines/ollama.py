@@ -12,8 +12,16 @@ from tokenferry.dialects.dialect import Dialect
 from tokenferry.dialects.ollama.request import write_chat
 from tokenferry.turn.failure import uncarried
 from tokenferry.turn.models import PREFILL, RAW, THINKING, TOOLS, VISION, Model
-from tokenferry.turn.request import Json, Request
-from tokenferry.worker.engines.base import PROBE_SECONDS, Discovery, Engine, Incoming, remove, word
+from tokenferry.turn.request import Json, Request, ThinkingWish
+from tokenferry.worker.engines.base import (
+    PROBE_SECONDS,
+    Discovery,
+    Engine,
+    Incoming,
+    Outgoing,
+    remove,
+    word,
+)
 from tokenferry.worker.engines.endpoint import Endpoint
 from tokenferry.worker.settings import EngineSettings
 
@@ -60,6 +68,12 @@ class _Shown(Struct):
     parameters: str | None = None
     model_info: Json | None = None
 
+    @property
+    def trained_context(self) -> int | None:
+        info = self.model_info or {}
+        trained = info.get(f"{info.get('general.architecture')}.context_length")
+        return trained if isinstance(trained, int) else None
+
 
 class _Rendering(Struct):
     rendered_template: str
@@ -80,7 +94,6 @@ def _is_brief(keep_alive: Any) -> bool:
 class Ollama(Engine):
     kind = "ollama"
     renders_prompts = True
-    context_advice = "; the worker's owner can raise the limit with --context"
 
     def __init__(self, endpoint: Endpoint, settings: EngineSettings) -> None:
         super().__init__(endpoint, settings)
@@ -95,22 +108,22 @@ class Ollama(Engine):
         running = await self.endpoint.ask("/api/ps", _List)
         loaded = {entry.name: entry for entry in (running.models or () if running else ())}
         self._contexts |= {n: e.context_length for n, e in loaded.items() if e.context_length}
-        known, self._shown, models = self._shown, {}, []
+        current, models = {}, []
         for entry in tags.models or ():
             # A cloud model spends its owner's account, so it is shared only when asked for.
             if self.shares(entry.name) and (self.settings.models or not entry.remote_host):
                 version = entry.name, entry.digest
-                shown = known.get(version) or await self.endpoint.ask(
+                shown = self._shown.get(version) or await self.endpoint.ask(
                     "/api/show", _Shown, {"model": entry.name}
                 )
-                self._shown[version] = shown = shown or _Shown()
+                current[version] = shown = shown or _Shown()
                 models.append(self._model(entry, shown, running is None or entry.name in loaded))
+        self._shown = current
         parallel = os.environ.get("OLLAMA_NUM_PARALLEL", "")  # no reply of Ollama's tells
         return Discovery(int(parallel) if parallel.isdecimal() else 1, models)
 
     def _model(self, entry: _Entry, shown: _Shown, loaded: bool) -> Model:
-        info, details = shown.model_info or {}, entry.details or _Details()
-        trained = info.get(f"{info.get('general.architecture')}.context_length")
+        details = entry.details or _Details()
         own = re.search(r"^num_ctx\s+(\d+)", shown.parameters or "", re.MULTILINE)
         context = (
             self.settings.context
@@ -121,7 +134,7 @@ class Ollama(Engine):
         return Model(
             entry.name,
             frozenset(ability for name in capabilities for ability in _ABILITIES.get(name, ())),
-            context=min(context, trained) if isinstance(trained, int) else context,
+            context=min(context, shown.trained_context or context),
             loaded=loaded,
             size=entry.size,
             family=word(details.family),
@@ -138,12 +151,27 @@ class Ollama(Engine):
         templated = own is ollama.GENERATE and not incoming.continuation
         return [ollama.GENERATE if templated or request.prompt is not None else ollama.CHAT]
 
+    def context_can_grow(self, model: Model) -> bool:
+        shown = (each for (name, _), each in self._shown.items() if name == model.name)
+        return next(shown, _Shown()).trained_context != model.context
+
+    def prepare(self, incoming: Incoming) -> Outgoing:
+        """Ollama 0.24 applies a format only after thinking, so never if the model skips that."""
+        request = incoming.request
+        if request.tool_choice == "required":  # which is done through a format
+            if request.thinking and request.thinking.enabled:
+                request.dropped.append("thinking")
+            request.thinking = ThinkingWish(enabled=False)
+        elif request.format and incoming.dialect not in (ollama.CHAT, ollama.GENERATE):
+            request.thinking = request.thinking or ThinkingWish(enabled=False)
+        return super().prepare(incoming)
+
     def adjust(self, body: Json, request: Request, dialect: Dialect) -> None:
         options = body["options"] = body.get("options") or {}
         if self.settings.context and options.get("num_ctx") == self.settings.context:
             del options["num_ctx"]
         if not self.settings.allow_host_options:
-            remove(options, _HOST_OPTIONS & options.keys(), request, "options.")
+            remove(options, _HOST_OPTIONS, request, "options.")
             if not _is_brief(body.get("keep_alive")):
                 body["keep_alive"] = _LONGEST_KEEP_ALIVE
                 request.dropped.append("keep_alive")
