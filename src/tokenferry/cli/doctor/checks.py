@@ -1,0 +1,150 @@
+"""What can be wrong between the world and a relay, and the cure for each."""
+
+import base64
+import secrets
+import ssl
+import time
+from collections.abc import Callable
+from typing import Final, Literal, NamedTuple
+
+from tokenferry.cli.doctor.visitor import Answer, NoAnswer, Visitor
+from tokenferry.relay.routes import probe
+from tokenferry.runtime.addresses import is_loopback
+
+_EXPIRY_WARNING_DAYS: Final = 7
+_UNTRUSTED: Final = (
+    "Serve the whole chain (fullchain.pem) from a public CA, or name a private CA with --ca-file."
+)
+_WRONG_NAME: Final = "Use the name that it was issued for, or get a certificate for this one."
+#: By OpenSSL's verification code.
+_CERTIFICATE_FIXES: Final = {
+    9: "Check the clock on this machine and on the server.",
+    10: "Renew it (`certbot renew`) and reload nginx.",
+    62: _WRONG_NAME,
+    64: _WRONG_NAME,
+}
+_NEW_SITE: Final = "`tokenferry deploy nginx` prints a site that does."
+
+
+class Finding(NamedTuple):
+    verdict: Literal["ok", "warn", "FAIL"]
+    check: str
+    said: str
+    fix: str = ""
+
+
+Report = Callable[[Finding], None]
+
+
+async def examine(visitor: Visitor, report: Report) -> None:
+    """Only a fault that hides the rest ends it early."""
+    try:
+        health = await visitor.get("/healthz")
+    except NoAnswer as error:
+        report(_unreachable(visitor, error))
+        return
+    report(_certificate(visitor, health))
+    report(relay := _relay(health))
+    if relay.verdict == "FAIL":
+        return
+    for name, check in (("WebSocket", _upgrade), ("streaming", _streaming), ("key", _key)):
+        try:
+            await check(visitor, report)
+        except NoAnswer as error:
+            report(Finding("FAIL", name, str(error), "Look at the proxy's log and the relay's."))
+
+
+def _unreachable(visitor: Visitor, error: NoAnswer) -> Finding:
+    if isinstance(cause := error.cause, ssl.SSLCertVerificationError):
+        fix = _CERTIFICATE_FIXES.get(cause.verify_code, _UNTRUSTED)
+        return Finding("FAIL", "certificate", cause.verify_message, fix)
+    if isinstance(cause, ssl.SSLError):
+        fix = "If this port has no TLS, start the URL with http://."
+        return Finding("FAIL", "certificate", f"the TLS handshake failed ({cause.reason})", fix)
+    fix = "Check the name's DNS record, the port, the firewall, and that nginx is running."
+    return Finding("FAIL", "relay", f"cannot reach {visitor.relay.origin}: {error}", fix)
+
+
+def _certificate(visitor: Visitor, answer: Answer) -> Finding:
+    if not answer.certificate:
+        if is_loopback(visitor.relay.host):
+            return Finding("ok", "certificate", "none is needed on this machine")
+        said = "there is no TLS, so keys and prompts travel in the clear"
+        return Finding("warn", "certificate", said, f"Put TLS in front. {_NEW_SITE}")
+    days = int((ssl.cert_time_to_seconds(answer.certificate["notAfter"]) - time.time()) / 86400)
+    if days < _EXPIRY_WARNING_DAYS:
+        said = f"it expires within {_EXPIRY_WARNING_DAYS} days"
+        return Finding("warn", "certificate", said, _CERTIFICATE_FIXES[10])
+    return Finding("ok", "certificate", f"valid for {days} more days")
+
+
+def _relay(health: Answer) -> Finding:
+    status = health.get("status")
+    if health.status == 200 and status == "ok":
+        return Finding("ok", "relay", "it answers")
+    if isinstance(status, str) and health.status in (200, 503):
+        said, fix = f"it says that it is {status[:100]}", "Look at the relay's log."
+        return Finding("warn" if health.status == 200 else "FAIL", "relay", said, fix)
+    if health.status >= 500:
+        fix = "Start the relay (`systemctl status tokenferry-relay`) where the proxy looks for it."
+    elif 300 <= health.status < 400:
+        fix = "It redirects. Use the final URL, which probably starts with https://."
+    else:
+        fix = "Check the URL, with its sub-path if the relay has one."
+    return Finding("FAIL", "relay", f"no relay answers here ({health})", fix)
+
+
+async def _upgrade(visitor: Visitor, report: Report) -> None:
+    headers = {
+        "connection": "Upgrade",
+        "upgrade": "websocket",
+        "sec-websocket-version": "13",
+        "sec-websocket-key": base64.b64encode(secrets.token_bytes(16)).decode(),
+    }
+    answer = await visitor.get(probe.SOCKET, headers)
+    if answer.status == 101:
+        report(Finding("ok", "WebSocket", "the upgrade gets through"))
+        return
+    said = f"the upgrade does not get through, so no worker can join (HTTP {answer.status})"
+    fix = f"The proxy must use HTTP/1.1 and pass the Upgrade and Connection headers. {_NEW_SITE}"
+    report(Finding("FAIL", "WebSocket", said, fix))
+
+
+async def _streaming(visitor: Visitor, report: Report) -> None:
+    for _ in range(2):  # a hiccup on the way can bunch the events once
+        answer = await visitor.get(probe.STREAM)
+        if answer.status != 200 or not answer.times:
+            fix = "The proxy must pass every path to the relay."
+            report(Finding("FAIL", "streaming", f"the test stream failed ({answer})", fix))
+            return
+        if answer.times[-1] - answer.times[0] > probe.PAUSE_SECONDS / 4:
+            report(Finding("ok", "streaming", "events arrive one by one"))
+            return
+    said = "a proxy buffers streams, so tokens arrive in lumps"
+    fix = f"Turn off its buffering (nginx: `proxy_buffering off`) and compression. {_NEW_SITE}"
+    report(Finding("FAIL", "streaming", said, fix))
+
+
+async def _key(visitor: Visitor, report: Report) -> None:
+    """Also looks for workers, in whichever way the key allows."""
+    role, answer = "client", await visitor.get_with_key("/v1/models")
+    models = answer.get("data")
+    count, noun = len(models) if isinstance(models, list) else None, "model"
+    if answer.status == 403 or (answer.status == 401 and not visitor.key):
+        as_worker = await visitor.get_with_key(probe.WORKERS)
+        if as_worker.status == 200:
+            role, noun, count = "worker", "worker", as_worker.get("workers")
+    if not isinstance(count, int):
+        fix = (
+            "Pass a client or worker key with --key; `tokenferry key add NAME` makes one, with the "
+            "relay's own --data. A proxy must pass the Authorization header."
+        )
+        report(Finding("FAIL", "key", f"refused ({answer})", fix))
+        return
+    how = "accepted" if visitor.key or "/k/" in visitor.relay.path else "none is needed"
+    report(Finding("ok", "key", f"{how} for a {role}"))
+    if count:
+        report(Finding("ok", "workers", f"{count} {noun}{'s' * (count > 1)}"))
+    else:
+        fix = "Beside a running engine, start `tokenferry worker URL --key WORKER_KEY`."
+        report(Finding("FAIL", "workers", "no worker is sharing a model that you may use", fix))

@@ -1,0 +1,132 @@
+"""One uberlama socket as a worker with one slot."""
+
+import contextlib
+from typing import Final, NoReturn
+
+import trio
+
+from tokenferry.dialects.table import DIALECTS
+from tokenferry.link.frames import EngineOffer, ProtocolError, Start
+from tokenferry.relay.fleet import Fleet, Worker
+from tokenferry.relay.flight.job import Job
+from tokenferry.relay.server.exchange import SocketExchange
+from tokenferry.relay.uberlama.errand import Abandoned, Errand
+from tokenferry.relay.uberlama.inventory import Inventory
+from tokenferry.relay.uberlama.line import Closed, Line, Unable
+from tokenferry.runtime.logs import log
+from tokenferry.turn.events import Failed
+from tokenferry.turn.failure import Failure, Kind
+from tokenferry.turn.models import model_key
+
+_GREETING_SECONDS: Final = 10.0
+#: It has no heartbeat, so it is asked something before a proxy's usual 60 s are up.
+_IDLE_SECONDS: Final = 45.0
+_PULSE_SECONDS: Final = 30.0
+
+
+async def read_inventory(socket: SocketExchange) -> Inventory | None:
+    """Accept the socket and read its first message. None if that lists no model in good time."""
+    await socket.accept()
+    with trio.move_on_after(_GREETING_SECONDS):
+        try:
+            if (tags := await socket.receive()) is not None:
+                return Inventory(tags)
+        except ProtocolError as error:
+            log.info("turned an uberlama worker away", reason=f"it sent {error}")
+    return None
+
+
+class UberlamaWorker(Worker):
+    def __init__(self, fleet: Fleet, name: str, inventory: Inventory, *, trusted: bool) -> None:
+        super().__init__(name, frozenset(DIALECTS), trusted=trusted)
+        self._fleet = fleet
+        self._inventory = inventory
+        self._errands: dict[Job, Errand] = {}
+        #: The far end is at work on something that no job waits for.
+        self._occupied = False
+        self._scope = trio.CancelScope()
+        self._idle = trio.CancelScope()
+        self._reason = "the connection closed"
+
+    async def serve(self, socket: SocketExchange) -> None:
+        """Returns when the socket is of no more use, with any job on it told so."""
+        self._fleet.join(self)
+        log.info("worker joined", worker=self.name, id=self.id)
+        try:
+            with self._scope:
+                await self._work(Line(socket, self._inventory.smallest))
+        except Closed as error:
+            self._reason = str(error)
+        except ProtocolError as error:
+            self._reason = f"the worker sent {error}"
+        finally:
+            self._scope.cancel()
+            self._fleet.leave(self)
+            for job in list(self._errands):
+                job.lose()
+            log.info("worker left", worker=self.name, id=self.id, reason=self._reason)
+
+    async def _work(self, line: Line) -> NoReturn:
+        while True:
+            self._occupied = False
+            self._offer()
+            if errand := next(iter(self._errands.values()), None):
+                await self._run(errand, line)
+                continue
+            idle_until = trio.current_time() + _IDLE_SECONDS
+            with trio.move_on_at(idle_until) as self._idle:
+                await line.listen()
+            if not self._errands and trio.current_time() >= idle_until:
+                await self._take_pulse(line)
+
+    async def _run(self, errand: Errand, line: Line) -> None:
+        with contextlib.suppress(Abandoned):
+            try:
+                await errand.run(line, self._inventory)
+            except Failure as failure:
+                self._occupied = line.busy
+                self._offer()
+                if isinstance(failure, Unable) and self._has_stand_in(errand.start.model):
+                    failure.kind = Kind.DECLINED
+                await errand.deliver(Failed.of(failure))
+        # Only closing the socket would stop the engine, and it would not be opened again.
+        await line.drain()
+
+    def _has_stand_in(self, model: str) -> bool:
+        pool = self._fleet.scheduler.pools.get(model_key(model))
+        ports = (seat.engine.handle for seat in (pool.seats.values() if pool else ()))
+        return any(not isinstance(port.worker, UberlamaWorker) for port in ports)
+
+    async def _take_pulse(self, line: Line) -> None:
+        self._occupied = True
+        self._offer()
+        with trio.move_on_after(_PULSE_SECONDS):
+            if await line.describe(self._inventory.smallest):
+                return
+        raise Closed("no heartbeat")
+
+    def _offer(self) -> None:
+        """With no slot its models stay listed, and requests wait or go elsewhere."""
+        slots = 0 if self._occupied else 1
+        offers = [EngineOffer(0, "uberlama", slots, tuple(self._inventory.models.values()))]
+        if offers != self.offers and not self._scope.cancel_called:
+            self._fleet.offer(self, offers)
+
+    def start(self, job: Job, start: Start, body: bytes) -> None:
+        self._errands[job] = Errand(job, start, body)
+        self._idle.cancel()
+
+    def forget(self, job: Job, *, cancel: bool) -> None:
+        self._errands.pop(job).abandon()
+        if cancel:
+            self._occupied = True
+            self._offer()
+
+    def credit(self, job: Job, amount: int) -> None:
+        self._errands[job].credit(amount)
+
+    def dismiss(self, reason: str, *, final: bool) -> None:
+        """The protocol has no way to say why, or that it should stay away."""
+        self._reason = reason
+        self._scope.cancel()
+        self._fleet.offer(self, [])
