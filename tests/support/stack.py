@@ -125,7 +125,7 @@ class Stack:
     async def relay(self, **settings):
         self._relays += 1
         data = str(self.folder / f"relay{self._relays}")
-        settings = {"bind": "127.0.0.1:0", "data": data, "open": True, **settings}
+        settings = {"bind": "127.0.0.1:0", "data": data, "open": True, "trust_all_workers": True, **settings}
 
         async def run(task_status):
             with trio.CancelScope() as scope:

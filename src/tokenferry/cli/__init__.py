@@ -16,7 +16,12 @@ app = App(
 app.command("tokenferry.cli.up:up", name="up", help="Run a relay and a worker together.")
 app.command("tokenferry.cli.relay:relay", name="relay", help="Run the public relay.")
 app.command("tokenferry.cli.worker:worker", name="worker", help="Share engines through a relay.")
+app.command("tokenferry.cli.worker:pause", name="pause", help="Take this machine's GPU back.")
+app.command("tokenferry.cli.worker:resume", name="resume", help="Share it again.")
 app.command("tokenferry.cli.keys:keys", name="key", help="Manage the relay's keys.")
+app.command("tokenferry.cli.invite:invite", name="invite", help="Make a link for volunteers.")
+app.command("tokenferry.cli.usage:usage", name="usage", help="Report what was used.")
+app.command("tokenferry.cli.status:status", name="status", help="Show a running relay's state.")
 app.command("tokenferry.cli.deploy:deploy", name="deploy", help="Print nginx and systemd files.")
 app.command("tokenferry.cli.doctor:doctor", name="doctor", help="Check a deployment from outside.")
 

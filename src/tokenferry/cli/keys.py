@@ -1,39 +1,102 @@
-"""`tokenferry key`."""
+"""`tokenferry key`. It writes to the store, where a running relay sees it within a second."""
 
-import msgspec
-import trio
-from cyclopts import App
+import time
+from typing import Annotated
 
+from cyclopts import App, Parameter
+
+from tokenferry.cli.common import TermFlags, changes, on_store, print_json, print_table
 from tokenferry.cli.options import with_settings
+from tokenferry.relay.access import manage
 from tokenferry.relay.settings import RelaySettings, StoreSettings
-from tokenferry.relay.store.records import Key, Role
-from tokenferry.relay.store.sqlite import open_sqlite
+from tokenferry.relay.store.records import Key, Terms
 from tokenferry.runtime.settings import UsageError
-from tokenferry.turn.models import Name
 
 keys = App(name="key", help="Manage the relay's keys.")
+with_store = with_settings(RelaySettings, flags_of=StoreSettings)
+
+Which = Annotated[str, Parameter(help="The key's name or id.")]
+Owner = Annotated[str | None, Parameter(help="Who earns its credit, or spends theirs through it.")]
+Expires = Annotated[str | None, Parameter(help="Like 30d, 12h, 2030-01-31 or never.")]
+Trusted = Annotated[bool | None, Parameter(help="Whether a worker with it is trusted.")]
 
 
 @keys.command
-@with_settings(RelaySettings, flags_of=StoreSettings)
-def add(settings: RelaySettings, name: str, *, role: Role = "client") -> None:
-    """Make a key and print its secret, which is shown this once.
+@with_store
+def add(
+    settings: RelaySettings,
+    name: Annotated[str, Parameter(help="What to call the key.")],
+    *,
+    role: Annotated[str, Parameter(help="client, worker or admin.")] = "client",
+    owner: Owner = None,
+    expires: Expires = None,
+    trusted: Trusted = None,
+    terms: TermFlags | None = None,
+) -> None:
+    """Make a key and print its secret, which is shown this once."""
+    if (role := role.lower()) not in ("client", "worker", "admin"):
+        raise UsageError("--role must be client, worker or admin")
+    fields = changes(terms, name=name, role=role, owner=owner, expires=expires, trusted=trusted)
+    print(on_store(settings, lambda store: manage.add_key(store, fields))[1])
 
-    Parameters
-    ----------
-    name
-        What to call the key.
-    role
-        A client key calls models, a worker key joins a worker, and an admin key manages the relay.
-    """
-    try:
-        key, secret = Key.make(msgspec.convert(name, Name), role)
-    except msgspec.ValidationError:
-        raise UsageError("a key's name is 1 to 256 printable characters") from None
 
-    async def store_it() -> None:
-        async with open_sqlite(settings.data) as store:
-            await store.put(key)
+@keys.command(name="list")
+@with_store
+def list_keys(
+    settings: RelaySettings, *, json: Annotated[bool, Parameter(help="Print JSON.")] = False
+) -> None:
+    """List the keys."""
+    found = on_store(settings, manage.list_keys)
+    if json:
+        print_json([manage.describe(key) for key in found])
+    else:
+        _show(found)
 
-    trio.run(store_it)
-    print(secret)
+
+@keys.command(name="set")
+@with_store
+def set_key(
+    settings: RelaySettings,
+    key: Which,
+    *,
+    name: Annotated[str | None, Parameter(help="A new name.")] = None,
+    owner: Owner = None,
+    expires: Expires = None,
+    trusted: Trusted = None,
+    terms: TermFlags | None = None,
+) -> None:
+    """Change a key's limits, owner or expiry."""
+    if not (fields := changes(terms, name=name, owner=owner, expires=expires, trusted=trusted)):
+        raise UsageError("name something to change; see `tokenferry key set --help`")
+    _show([on_store(settings, lambda store: manage.change_key(store, key, fields))])
+
+
+@keys.command
+@with_store
+def revoke(settings: RelaySettings, key: Which) -> None:
+    """Revoke a key for good, ending its streams and links."""
+    _show([on_store(settings, lambda store: manage.revoke_key(store, key))])
+
+
+def _show(found: list[Key]) -> None:
+    rows = ((k.id, k.name, k.role, k.owner, _state(k), _terms(k)) for k in found)
+    print_table("", ("id", "name", "role", "owner", "state", "terms"), rows)
+
+
+def _state(key: Key) -> str:
+    if key.problem:
+        return "revoked" if key.revoked else "expired"
+    return (
+        time.strftime("until %Y-%m-%d %H:%M UTC", time.gmtime(key.expires))
+        if key.expires
+        else "live"
+    )
+
+
+def _terms(key: Key) -> str:
+    words = ["untrusted"] if key.role == "worker" and not key.trusted else []
+    for name in Terms.__struct_fields__:
+        if value := getattr(key.terms, name):
+            shown = ",".join(value) if isinstance(value, list) else value
+            words.append(name if value is True else f"{name}={shown}")
+    return " ".join(words)

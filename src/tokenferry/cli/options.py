@@ -86,8 +86,9 @@ def with_settings(
     """Give a command a flag per setting, and call it with the settings as its first argument.
 
     `flags_of` narrows the flags, for a command that reads another's file but needs little of it.
+    A command with a `reload` parameter is given a function that reads the settings again.
     """
-    whole = combine(shape, LogSettings)
+    whole = combine(shape, LogSettings, shape)  # last too, so that its own defaults win
     described = msgspec.inspect.type_info(flags_of or whole)
     assert isinstance(described, msgspec.inspect.StructType)
     flags = [f for x in described.fields if (f := _flag(x, positional=x.name == positional))]
@@ -100,7 +101,8 @@ def with_settings(
     )
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        own = list(inspect.signature(command).parameters.values())[1:]
+        parameters = inspect.signature(command).parameters
+        own = [p for p in list(parameters.values())[1:] if p.name != "reload"]
         signature = inspect.Signature(sorted([*own, *flags, config_flag], key=lambda p: p.kind))
 
         @functools.wraps(command, assigned=("__name__", "__doc__"))
@@ -108,6 +110,8 @@ def with_settings(
             given = signature.bind(*arguments, **named).arguments
             values = {f.name: v for f in flags if (v := given.pop(f.name, None)) is not None}
             config = given.pop("config", None)
+            if "reload" in parameters:
+                given["reload"] = lambda: part(load(whole, config, values, others=_ALL), shape)
             command(part(_load(whole, config, values), shape), **given)
 
         del run.__wrapped__

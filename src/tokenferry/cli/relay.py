@@ -1,5 +1,7 @@
 """`tokenferry relay`."""
 
+from collections.abc import Callable
+
 import trio
 
 from tokenferry.cli.options import with_settings
@@ -8,13 +10,16 @@ from tokenferry.relay.settings import RelaySettings
 
 
 @with_settings(RelaySettings)
-def relay(settings: RelaySettings) -> None:
+def relay(settings: RelaySettings, reload: Callable[[], RelaySettings]) -> None:
     """Run the relay that clients call and workers dial."""
-    trio.run(_run, settings)
+    trio.run(_run, settings, reload)
 
 
-async def _run(settings: RelaySettings) -> None:
+async def _run(settings: RelaySettings, reload: Callable[[], RelaySettings]) -> None:
     async with serving(settings) as server:
-        who = "open to all" if settings.open else "keys required; see `tokenferry key add`"
-        print(f"Relay listening on {', '.join(server.urls)} ({who}).", flush=True)
-        await run_as_process(server)
+        keyed = [f"{role}s" for role in ("client", "worker") if not settings.is_open_to(role)]
+        who = (
+            f"{' and '.join(keyed)} need keys: see `tokenferry key add`" if keyed else "open to all"
+        )
+        greeting = f"Relay listening on {', '.join(server.urls)} ({who})."
+        await run_as_process(server, reload=reload, ready=lambda: print(greeting, flush=True))

@@ -29,6 +29,7 @@ ENGINE_HEADERS: Final = {
     "anthropic-beta": re.compile(r"[a-zA-Z0-9, ._-]{1,1024}"),
 }
 
+_FEW: Final = Meta(max_length=2**14)  # twice what an outbox puts in a message
 StreamId = Annotated[int, Meta(ge=0)]
 
 
@@ -81,7 +82,7 @@ class Offers(_Frame, tag=2):
 
 class Events(_Frame, tag=3):
     stream: StreamId
-    events: list[Event]
+    events: Annotated[list[Event], _FEW]
 
 
 class Received(_Frame, tag=4):
@@ -152,7 +153,7 @@ class _Tagged(Struct, array_like=True):
 
 class Decoder(Generic[F]):
     def __init__(self, frames: Any) -> None:
-        self._message = msgpack.Decoder(list[frames])
+        self._message = msgpack.Decoder(Annotated[list[frames], _FEW])
         self._frame = msgpack.Decoder(frames)
         self._tags = {frame.__struct_config__.tag for frame in get_args(frames)}
 
@@ -170,6 +171,6 @@ class Decoder(Generic[F]):
             raise ProtocolError("a malformed frame") from None
 
 
-_FEW_FRAMES: Final[Any] = Annotated[list[msgspec.Raw], Meta(max_length=2**15)]
+_FEW_FRAMES: Final[Any] = Annotated[list[msgspec.Raw], _FEW]
 decode_up: Final = Decoder[Up](Up)
 decode_down: Final = Decoder[Down](Down)

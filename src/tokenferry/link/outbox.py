@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Final
 
 from tokenferry.link import frames
-from tokenferry.link.credit import PIECE
+from tokenferry.link.credit import OVERHEAD, PIECE
 from tokenferry.link.frames import Cancel, Events, Piece, Start
 from tokenferry.turn.events import ArgumentsDelta, Event, TextDelta, ThinkingDelta
 
@@ -61,10 +61,13 @@ class Outbox:
     def abandon_upload(self, stream: int) -> None:
         self._uploads.pop(stream, None)
 
-    def received(self, size: int) -> None:
+    def received(self, size: int) -> bool:
+        """Return whether so much had been sent."""
+        plausible = 0 < size <= UPLOAD_WINDOW - self._upload_room
         self._upload_room = min(self._upload_room + size, UPLOAD_WINDOW)
         if self._uploads:
             self._wake()
+        return plausible
 
     def take(self) -> bytes | None:
         """The next message, or None if nothing can be sent now."""
@@ -87,7 +90,7 @@ class Outbox:
     def _grow(self, weight: int) -> None:
         if not self._weight:
             self._wake()
-        self._weight += weight or 1
+        self._weight += max(weight, OVERHEAD)
         if self._weight > _BATCH_WEIGHT:
             self._closed_batches.append(self._close_batch())
 

@@ -7,7 +7,19 @@ from quart.sessions import SessionInterface
 from quart_trio import QuartTrio
 
 from tokenferry.relay.core import Relay
-from tokenferry.relay.routes import admission, catalog, errors, gemini, inference, publish, service, textgen
+from tokenferry.relay.routes import (
+    admin,
+    admission,
+    catalog,
+    errors,
+    gemini,
+    inference,
+    pages,
+    probe,
+    publish,
+    service,
+    textgen,
+)
 from tokenferry.relay.routes.context import CALL_KEY
 from tokenferry.relay.server.exchange import HttpExchange, SocketExchange
 
@@ -28,7 +40,7 @@ class RelayApp(QuartTrio):
     def __init__(self) -> None:
         super().__init__("tokenferry.relay", static_folder=None)
         self.config["MAX_CONTENT_LENGTH"] = None  # routes read bodies themselves, within limits
-        for module in (inference, gemini, textgen, catalog, service, publish):
+        for module in (inference, gemini, textgen, catalog, service, publish, probe, admin, pages):
             self.register_blueprint(module.routes)
         self.before_request(self._admit)
         self.before_websocket(self._admit)

@@ -6,12 +6,14 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Final
 
 import trio
 from msgspec import Struct, structs
 
 from tokenferry.link.frames import COUNTS_AT_ONCE, EngineOffer, Gpu, Start
+from tokenferry.relay.access.caller import Caller
 from tokenferry.scheduler import Engine, Outcome, Scheduler, Ticket
 from tokenferry.turn.models import Listing
 
@@ -19,6 +21,10 @@ if TYPE_CHECKING:
     from tokenferry.relay.flight.job import Job
 
 _DEPARTURES_KEPT: Final = 4096
+# What an untrusted worker offers beyond these is passed over.
+_UNTRUSTED_ENGINES: Final = 8
+_UNTRUSTED_MODELS: Final = 32
+_UNTRUSTED_SLOTS: Final = 1024
 
 
 class Worker(ABC):
@@ -29,7 +35,12 @@ class Worker(ABC):
         self.name = name
         self.dialects = dialects
         self.trusted = trusted
+        #: Who dialled, once the door has admitted it.
+        self.caller: Caller | None = None
+        self.owner: str | None = None
         self.remote = False
+        #: An admin has stopped it being given new work.
+        self.drained = False
         self.gpus: tuple[Gpu, ...] = ()
         self.since = time.time()
         self.offers: list[EngineOffer] = []
@@ -62,24 +73,45 @@ class Port(Struct):
     counting: trio.Semaphore
 
 
+def _bounded(offers: list[EngineOffer]) -> list[EngineOffer]:
+    return [
+        structs.replace(
+            o, slots=min(o.slots, _UNTRUSTED_SLOTS), models=o.models[:_UNTRUSTED_MODELS]
+        )
+        for o in offers[:_UNTRUSTED_ENGINES]
+    ]
+
+
 class Fleet:
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self.workers: dict[str, Worker] = {}
+        #: Called before the scheduler hears of a change in what a worker offers.
+        self.on_offer: Callable[[Worker], None] = lambda worker: None
         self._departures: OrderedDict[str, float] = OrderedDict()
+
+    @property
+    def waiting(self) -> int:
+        return sum(pool.waiting for pool in self.scheduler.pools.values())
+
+    def own_workers(self) -> list[Worker]:
+        """Those whose link this relay holds."""
+        return [worker for worker in self.workers.values() if not worker.remote]
 
     def join(self, worker: Worker) -> None:
         self.workers[worker.id] = worker
+        self.on_offer(worker)
 
     def leave(self, worker: Worker) -> None:
-        self.offer(worker, [])
         self.workers.pop(worker.id, None)
+        self.offer(worker, [])
 
     def offer(self, worker: Worker, offers: list[EngineOffer]) -> None:
         now = trio.current_time()
-        worker.offers = offers
+        worker.offers = offers = offers if worker.trusted else _bounded(offers)
         before = {key for engine in worker.engines.values() for key in engine.seats}
-        offered = {offer.id: offer for offer in offers if offer.models}
+        offered = {offer.id: offer for offer in offers if offer.models and not worker.drained}
+        self.on_offer(worker)
         for id in worker.engines.keys() - offered.keys():
             self._wake(self.scheduler.offer(worker.engines.pop(id), 0, (), now))
         for id, offer in offered.items():

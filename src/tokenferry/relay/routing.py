@@ -6,6 +6,7 @@ from typing import Final
 from msgspec import structs
 
 from tokenferry.relay.access.caller import Caller
+from tokenferry.relay.access.gate import Gate
 from tokenferry.relay.fleet import Fleet
 from tokenferry.relay.flight.ask import Ask
 from tokenferry.relay.settings import RelaySettings
@@ -29,12 +30,14 @@ def _is_glob(name: str) -> bool:
 
 
 class Router:
-    def __init__(self, fleet: Fleet, settings: RelaySettings) -> None:
+    def __init__(self, fleet: Fleet, gate: Gate, settings: RelaySettings) -> None:
+        self._gate = gate
         self._fleet = fleet
         self.configure(settings)
 
     def configure(self, settings: RelaySettings) -> None:
         self._default = settings.default_model
+        self._waived = settings.untrusted_may_serve
         self._grace = settings.model_grace
         self._globs = {n: models for n, models in settings.aliases.items() if _is_glob(n)}
         self._aliases = {
@@ -44,21 +47,38 @@ class Router:
     def _targets(self, name: str, caller: Caller) -> list[tuple[str, bool]]:
         """Model keys in order of preference, each with whether only trusted workers will do."""
         key = model_key(name)
+        if caller.terms.models and not matches(key, caller.terms.models):
+            return []
+        own: list[tuple[str, bool]] = []
         if key in self._aliases:
-            return [(model_key(model), False) for model in self._aliases[key][1]]
-        for glob, models in self._globs.items():
-            if matches(key, [glob]):
-                # A real model beats a glob, unless a stranger offers it to catch that traffic.
-                return [(key, True), *((model_key(model), False) for model in models)]
-        return [(key, False)]
+            models = self._aliases[key][1]
+        elif glob := next((glob for glob in self._globs if matches(key, [glob])), None):
+            # A real model beats a glob, unless a stranger offers it to catch that traffic.
+            own, models = [(key, True)], self._globs[glob]
+        else:
+            models = [key]
+        return own + [(each, self._reserved(each, caller)) for each in map(model_key, models)]
+
+    def _reserved(self, key: str, caller: Caller) -> bool:
+        if caller.terms.private and "private" not in self._waived:
+            return True
+        return key in self._gate.claims and "claimed" not in self._waived
+
+    def _guards_tools(self, ask: Ask, caller: Caller) -> bool:
+        opted_in = ask.untrusted_tools or caller.terms.untrusted_tools
+        return ask.has_tools and not opted_in and "tools" not in self._waived
+
+    def needs_trust(self, key: str, ask: Ask, caller: Caller) -> bool:
+        return self._reserved(key, caller) or self._guards_tools(ask, caller)
 
     def demands(self, ask: Ask, caller: Caller) -> list[Demand]:
         """What would serve a request, best first."""
         tokens = ask.measure.tokens if ask.operation == "generate" else 0
+        guarded = self._guards_tools(ask, caller)
         context = Demand.context_class(tokens)
         needs = [ask.needs | ask.wishes, ask.needs] if ask.wishes else [ask.needs]
         return [
-            Demand(key, each, context, trusted_only)
+            Demand(key, each, context, trusted_only or guarded)
             for key, trusted_only in self._targets(ask.model, caller)
             for each in needs
         ]
@@ -85,6 +105,14 @@ class Router:
             if need in lacking:
                 field = "tools" if need == TOOLS else None
                 return Failure(Kind.UNSUPPORTED, f"the model {ask.model!r} {lack}", field=field)
+        unguarded = (d._replace(trusted_only=False) for d in self.demands(ask, caller))
+        if self._guards_tools(ask, caller) and any(self.servable(unguarded, frozenset())):
+            message = (
+                f"only untrusted workers serve {ask.model!r}, and one could answer with a harmful "
+                "tool call. To accept that, send the header `X-Tokenferry-Untrusted-Tools: yes`. "
+                "If the workers are the operator's own, they can join with a worker key."
+            )
+            return Failure(Kind.FORBIDDEN, message, field="tools")
         if ask.native_only:
             reason = f"it needs an engine that speaks {ask.dialect.name}, and this model has none"
             return uncarried(ask.native_only[0], reason)
@@ -92,6 +120,9 @@ class Router:
         return Failure(Kind.UNSUPPORTED, f"no one worker of {ask.model!r} has all of: {needs}")
 
     def unknown(self, name: str, caller: Caller) -> Failure:
+        if not self._targets(name, caller):
+            message = f"you may not use the model {name!r}; {self.available(caller)}"
+            return Failure(Kind.FORBIDDEN, message, field="model")
         message = f"model {name[:_MAX_NAME]!r} not found; {self.available(caller)}"
         return Failure(Kind.MODEL_NOT_FOUND, message, field="model")
 

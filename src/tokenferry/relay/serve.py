@@ -1,6 +1,7 @@
 """Running a relay: its store, its background work and its server, started and stopped in order."""
 
 import contextlib
+import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
@@ -10,11 +11,12 @@ from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config, Sockets
 
 from tokenferry.relay.app import RelayApp
+from tokenferry.relay.backend import open_backend
 from tokenferry.relay.core import Relay
 from tokenferry.relay.server.hosting import host, quiet_config
 from tokenferry.relay.settings import RelaySettings
-from tokenferry.relay.store.sqlite import open_sqlite
 from tokenferry.runtime.addresses import parse_bind
+from tokenferry.runtime.logs import log
 from tokenferry.runtime.process import collect_garbage, watch_signals
 from tokenferry.runtime.settings import UsageError
 
@@ -48,9 +50,9 @@ async def serving(
     """Serve for the length of the block. Leaving it early cuts every connection."""
     app = app or RelayApp()
     stopping, stopped = trio.Event(), trio.Event()
-    async with open_sqlite(settings.data) as store:
+    async with open_backend(settings) as backend:
         config, sockets = listening or listen(settings.bind)
-        app.relay = relay = Relay(settings, store)
+        app.relay = relay = Relay(settings, backend)
 
         async def drained() -> None:
             await stopping.wait()
@@ -58,6 +60,7 @@ async def serving(
 
         async def serve(task_status: trio.TaskStatus[list[str]]) -> None:
             await host(ASGIWrapper(app), config, sockets, relay.connections, drained, task_status)
+            await relay.books.save()
             stopped.set()
 
         async with trio.open_nursery() as nursery:
@@ -70,11 +73,26 @@ async def serving(
                 nursery.cancel_scope.cancel()
 
 
+async def _reload_on_hangup(
+    relay: Relay, reload: Callable[[], RelaySettings], task_status: trio.TaskStatus[None]
+) -> None:
+    with trio.open_signal_receiver(signal.SIGHUP) as signals:
+        task_status.started()
+        async for _ in signals:
+            try:
+                relay.configure(reload())
+                log.info("settings reloaded")
+            except UsageError as error:
+                log.error("the old settings stay in force", problem=str(error))
+
+
 async def run_as_process(
     server: Serving,
     trigger: Callable[[], Awaitable[None]] | None = None,
     *,
     second_signal_stops: bool = True,
+    reload: Callable[[], RelaySettings] | None = None,
+    ready: Callable[[], object] = lambda: None,
 ) -> None:
     """Take charge of signals and garbage collection until the relay has stopped."""
     hurry = server.relay.hurry if second_signal_stops else server.stopping.set
@@ -86,7 +104,10 @@ async def run_as_process(
     async with trio.open_nursery() as nursery:
         await nursery.start(watch_signals, server.stopping.set, hurry)
         nursery.start_soon(collect_garbage, partial(len, server.relay.flights))
+        if reload and hasattr(signal, "SIGHUP"):
+            await nursery.start(_reload_on_hangup, server.relay, reload)
         if trigger:
             nursery.start_soon(follow, trigger)
+        ready()
         await server.stopped.wait()
         nursery.cancel_scope.cancel()

@@ -1,13 +1,17 @@
 """The relay's settings."""
 
-from typing import Annotated
+from typing import Annotated, Final, Literal
 
 import platformdirs
 from msgspec import Struct
 
+from tokenferry.relay.access.addresses import parse_networks
+from tokenferry.relay.store.records import Limit, Priority, Terms
 from tokenferry.runtime.settings import about
 
-MIB = 2**20
+MIB: Final = 2**20
+#: The settings that SIGHUP cannot change.
+FIXED_AT_START: Final = ("bind", "data")
 
 
 class StoreSettings(Struct, kw_only=True):
@@ -19,6 +23,18 @@ class StoreSettings(Struct, kw_only=True):
 class RelaySettings(StoreSettings, kw_only=True):
     bind: Annotated[str, about("Where to listen: HOST:PORT or unix:PATH.")] = "127.0.0.1:1984"
     open: Annotated[bool, about("Admit clients and workers that have no key.")] = False
+    open_clients: Annotated[bool, about("Admit clients that have no key.")] = False
+    open_workers: Annotated[bool, about("Admit workers that have no key, as untrusted.")] = False
+    trust_all_workers: Annotated[
+        bool, about("Trust keyless and invited workers as much as the operator's own.")
+    ] = False
+    untrusted_may_serve: Annotated[
+        list[Literal["private", "tools", "claimed"]],
+        about("Requests that untrusted workers may have after all: private, tools, claimed."),
+    ] = []
+    install_source: Annotated[
+        str | None, about("A git URL, or a wheel file to serve, for the home page's join line.")
+    ] = None
     hosts: Annotated[
         list[str], about("The only Host names that keyless callers may use. Empty means any.")
     ] = []
@@ -37,6 +53,22 @@ class RelaySettings(StoreSettings, kw_only=True):
         about("Names or globs, each with the models to try for it, in order."),
     ] = {}
     default_model: Annotated[str | None, about("The model for requests that name none.")] = None
+
+    anonymous_models: Annotated[
+        list[str], about("Globs for the models that keyless clients may use. Empty means all.")
+    ] = []
+    anonymous_priority: Annotated[Priority, about("The priority of keyless clients.")] = 0
+    anonymous_concurrent: Annotated[Limit, about("Requests at once per keyless address.")] = None
+    anonymous_requests_per_minute: Annotated[Limit, about("Per keyless address.")] = None
+    anonymous_tokens_per_day: Annotated[Limit, about("Per keyless address and UTC day.")] = None
+    max_output_tokens: Annotated[Limit, about("The most tokens in any one answer.")] = None
+    max_duration: Annotated[Limit, about("Seconds after which any request is ended.")] = None
+    max_links_per_address: Annotated[
+        int, about("Untrusted workers' sockets from one address.", ge=1)
+    ] = 32
+    max_failed_keys: Annotated[
+        int, about("Refused keys a minute from one address, after which they get 429.", ge=1)
+    ] = 60
 
     max_body_mb: Annotated[float, about("The largest request body, in MiB.", gt=0, le=1024)] = 64
     body_budget_mb: Annotated[
@@ -64,3 +96,20 @@ class RelaySettings(StoreSettings, kw_only=True):
     @property
     def max_body(self) -> int:
         return int(self.max_body_mb * MIB)
+
+    @property
+    def anonymous_terms(self) -> Terms:
+        return Terms(
+            models=self.anonymous_models,
+            priority=self.anonymous_priority,
+            concurrent=self.anonymous_concurrent,
+            requests_per_minute=self.anonymous_requests_per_minute,
+            tokens_per_day=self.anonymous_tokens_per_day,
+        )
+
+    def is_open_to(self, role: str) -> bool:
+        halves = {"client": self.open_clients, "worker": self.open_workers}
+        return role in halves and (self.open or halves[role])
+
+    def __post_init__(self) -> None:
+        parse_networks(tuple(self.trusted_proxies))

@@ -27,6 +27,11 @@ from tokenferry.runtime.logs import log
 
 _HELLO_SECONDS: Final = 10.0
 _FAREWELL_SECONDS: Final = 1.0
+#: Credit bounds what a worker sends for its jobs. All else is counted in bytes, a message or an
+#: offered model as so many, against an allowance that comes back over so many seconds.
+_STEP_COST: Final = 1024
+_MOST_WASTE: Final = 2 * 2**20
+_WASTE_SECONDS: Final = 20
 
 
 async def read_hello(socket: SocketExchange) -> Hello | None:
@@ -53,6 +58,8 @@ class LinkedWorker(Worker):
         self._end.outbox.put(Welcome(min(hello.version, frames.VERSION), __version__))
         self._jobs: dict[int, Job] = {}
         self._stream_ids = itertools.count()
+        self._waste = 0
+        self._most_waste = _MOST_WASTE * (32 if trusted else 1)
         self._scope = trio.CancelScope()
         self._farewell: Farewell | None = None
 
@@ -81,22 +88,31 @@ class LinkedWorker(Worker):
         try:
             while (message := await socket.receive()) is not None:
                 self._end.liveness.unheard = 0
-                self._take(frames.decode_up(message))
+                self._take(frames.decode_up(message), len(message))
+                if self._waste > self._most_waste:
+                    raise ProtocolError("a flood of frames")
         except ProtocolError as error:
             self.dismiss(f"the worker sent {error}", final=False)
 
-    def _take(self, received: list[Up]) -> None:
-        now, jobs = trio.current_time(), self._jobs
+    def _take(self, received: list[Up], size: int) -> None:
+        now, jobs, useful = trio.current_time(), self._jobs, 0
         for frame in received:
             if type(frame) is Events:
                 # An unknown id is a job that was just cancelled. Ids are this link's own, so a
                 # worker has no way to name another's stream.
                 if (job := jobs.get(frame.stream)) and frame.events:
                     job.deliver(frame.events, now)
+                    useful += 1
             elif type(frame) is Offers:
-                self._fleet.offer(self, frame.engines)
+                self._waste += _STEP_COST * (1 + sum(len(offer.models) for offer in frame.engines))
+                if self._waste <= self._most_waste:
+                    self._fleet.offer(self, frame.engines)
             elif type(frame) is Received:
-                self._end.outbox.received(frame.size)
+                useful += self._end.outbox.received(frame.size)
+        if useful < len(received) or not received:
+            self._waste += (
+                (size * (len(received) - useful)) // len(received) if useful else size + _STEP_COST
+            )
 
     def start(self, job: Job, start: Start, body: bytes) -> None:
         job.stream = start.stream = next(self._stream_ids)
@@ -119,5 +135,6 @@ class LinkedWorker(Worker):
         self._scope.cancel()
 
     def tick(self) -> None:
+        self._waste = max(self._waste - self._most_waste // _WASTE_SECONDS, 0)
         if not self._end.tick():
             self.dismiss("no heartbeat", final=False)

@@ -2,12 +2,22 @@
 
 from msgspec import Struct
 
-from tokenferry.relay.store.records import Key
+from tokenferry.relay.store.records import Key, Terms
 
 
 class Caller(Struct):
-    #: What fairness and limits go by: the key, else the address.
+    #: What fairness, limits and bans go by: the key's id, else the address.
     id: str
     address: str
+    terms: Terms
     key: Key | None = None
-    priority: float = 0
+    has_credit: bool = False
+
+    @property
+    def owner(self) -> str | None:
+        return self.key.owner if self.key else None
+
+    @property
+    def priority(self) -> float:
+        """Credit goes ahead of its own priority, and never of the next one that an operator set."""
+        return self.terms.priority + self.has_credit / 2

@@ -1,26 +1,83 @@
-"""Letting workers in."""
+"""Letting workers in: who is trusted, who is banned, and how many may come from one address."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator
+from typing import Final
 
 from tokenferry.relay.access.caller import Caller
+from tokenferry.relay.access.gate import Gate
+from tokenferry.relay.access.window import Windows
 from tokenferry.relay.fleet import Worker
+from tokenferry.turn.failure import Failure, Kind
+
+#: A lab's or a cloud's own workers may all share one address.
+_TRUSTED_LINKS: Final = 4096
+#: An untrusted address may dial so many times its number of links each minute.
+_DIALS_PER_LINK: Final = 4
 
 
 class Entry:
-    def __init__(self, caller: Caller) -> None:
-        self.trusted = True
+    def __init__(self, door: "Door", caller: Caller) -> None:
+        self._door = door
+        self._caller = caller
+        self.trusted = door.trusts(caller)
 
     def admit(self, worker: Worker) -> None:
         """The handshake is over, and this is the worker that it made."""
+        worker.caller, worker.owner = self._caller, self._caller.owner
+        self._door.review(worker)
 
 
 class Door:
-    def __init__(self, check_capacity: Callable[[], None]) -> None:
+    def __init__(self, gate: Gate, check_capacity: Callable[[], None]) -> None:
+        self._gate = gate
         self._check_capacity = check_capacity
+        self._sockets: Counter[tuple[str, bool]] = Counter()
+        self._dials = Windows()
+
+    def trusts(self, caller: Caller) -> bool:
+        return self._gate.settings.trust_all_workers or bool(caller.key and caller.key.trusted)
 
     @contextlib.contextmanager
     def entering(self, caller: Caller) -> Iterator[Entry]:
-        """Hold this for the life of a worker's socket. Raises `Failure` to turn it away."""
+        """Hold this for the life of a worker's socket, handshake included. Raises to refuse it."""
         self._check_capacity()
-        yield Entry(caller)
+        self._check_ban(caller)
+        entry = Entry(self, caller)
+        place = caller.address, entry.trusted
+        most = _TRUSTED_LINKS if entry.trusted else self._gate.settings.max_links_per_address
+        if self._sockets[place] >= most:
+            message = f"this address already has {most} workers here"
+            raise Failure(Kind.RATE_LIMITED, message, retry_after=30)
+        if not entry.trusted:
+            if seconds := self._dials.wait(caller.address, most * _DIALS_PER_LINK):
+                raise Failure(
+                    Kind.RATE_LIMITED, "this address dials too often", retry_after=seconds
+                )
+            self._dials.add(caller.address)
+        self._sockets[place] += 1
+        try:
+            yield entry
+        finally:
+            self._sockets[place] -= 1
+            if not self._sockets[place]:
+                del self._sockets[place]
+
+    def review(self, worker: Worker) -> None:
+        """Send a worker away if it would no longer be let in as it was."""
+        if worker.caller is None:
+            return
+        try:
+            worker.caller = caller = self._gate.renew(worker.caller, "worker")
+            self._check_ban(caller)
+        except Failure as failure:
+            worker.dismiss(failure.message, final=True)
+            return
+        worker.owner = caller.owner
+        if self.trusts(caller) != worker.trusted:
+            worker.dismiss("its trust has changed", final=False)
+
+    def _check_ban(self, caller: Caller) -> None:
+        if caller.id in self._gate.bans:
+            raise Failure(Kind.FORBIDDEN, "the relay's operator has banned this worker")

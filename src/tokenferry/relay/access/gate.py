@@ -1,53 +1,135 @@
-"""Checking keys, against a copy in memory so that no request waits for the store."""
+"""Keys, bans and claims, checked in memory so that no request waits for the store."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Final
 
 import trio
 
 from tokenferry.relay.access.caller import Caller
+from tokenferry.relay.access.window import Windows
 from tokenferry.relay.settings import RelaySettings
-from tokenferry.relay.store.base import Store
-from tokenferry.relay.store.records import KEY_PREFIX, Key, Role, digest
+from tokenferry.relay.store.base import Store, StoreError
+from tokenferry.relay.store.records import KEY_PREFIX, Ban, Claim, Key, Role, digest
 from tokenferry.turn.failure import Failure, Kind
+
+#: How long a key that may have just been made waits for the store.
+_LOOK_SECONDS: Final = 2.0
 
 
 class Gate:
-    def __init__(self, store: Store, settings: RelaySettings) -> None:
-        self._store = store
+    def __init__(
+        self, store: Store, settings: RelaySettings, has_credit: Callable[[str | None], bool]
+    ) -> None:
         self.settings = settings
+        self.bans: set[str] = set()
+        self.claims: set[str] = set()
+        #: Called when a key or a ban has changed, or a key has expired.
+        self.on_change: Callable[[], None] = lambda: None
+        self._store = store
+        self._has_credit = has_credit
         self._keys: dict[str, Key] = {}
         self._lent: dict[str, Key] = {}
-        self._revision = -1
+        self._unsaved_claims: set[str] = set()
+        self._revision: object = None
         self._refreshed = -float("inf")
         self._refreshing = trio.Lock()
+        self._next_expiry = float("inf")
+        self._failures = Windows()
 
     async def refresh(self) -> None:
+        """Catch up with the store. Callers who overlap share one look."""
         asked = trio.current_time()
         async with self._refreshing:
             if self._refreshed > asked:
                 return
-            self._refreshed = trio.current_time()
+            began = trio.current_time()
+            for model in list(self._unsaved_claims):
+                with contextlib.suppress(StoreError):  # a full disk must not hide a revocation
+                    await self._store.swap(None, Claim(id=model, created=time.time()))
+                    self._unsaved_claims.remove(model)
+                    continue
+                break
             if (revision := await self._store.revision()) != self._revision:
-                self._keys = {key.digest: key for key in await self._store.all(Key)} | self._lent
-                self._revision = revision
+                keys, bans = await self._store.all(Key), await self._store.all(Ban)
+                claims = await self._store.all(Claim)
+                self._keys = {key.digest: key for key in keys} | self._lent
+                self.bans = {ban.id for ban in bans}
+                self.claims = {claim.id for claim in claims} | self._unsaved_claims
+                self._revision, self._next_expiry = revision, 0
+                self.tick()
+            self._refreshed = began
+
+    def tick(self) -> None:
+        if (now := time.time()) >= self._next_expiry:
+            ends = (key.expires for key in self._keys.values() if key.expires)
+            self._next_expiry = min((end for end in ends if end > now), default=float("inf"))
+            self.on_change()
 
     def lend(self, key: Key) -> None:
         """Honour a key until this process ends, without storing it."""
         self._lent[key.digest] = self._keys[key.digest] = key
 
+    def claim(self, model_key: str) -> None:
+        if model_key not in self.claims:
+            self.claims.add(model_key)
+            self._unsaved_claims.add(model_key)
+
     async def admit(self, secrets: list[str], role: Role, address: str) -> Caller:
         """`secrets` are all that was sent as a key: an SDK may add a dummy beside the real one."""
         secret = next((each for each in secrets if each.lower().startswith(KEY_PREFIX)), None)
+        if secret is None and self.settings.is_open_to(role):
+            return Caller(address, address, self.settings.anonymous_terms)
         if secret is None:
-            if self.settings.open and role != "admin":
-                return Caller(address, address)  # SDKs insist on sending some key
             problem = "this is not a tokenferry key" if secrets else "no key was sent"
             advice = (
                 f"the relay's operator can make one with `tokenferry key add NAME --role {role}`"
             )
-            raise Failure(Kind.UNAUTHENTICATED, f"{problem}; {advice}")
-        if digest(secret) not in self._keys:  # it may have been made a moment ago
-            await self.refresh()
-        if (key := self._keys.get(digest(secret))) is None:
-            raise Failure(Kind.UNAUTHENTICATED, "this key is not known to the relay")
+            raise self.refusal(address, f"{problem}; {advice}")
+        if (key := self._keys.get(digest(secret))) is None:  # it may have been made a moment ago
+            self.check_failures(address)
+            try:
+                with trio.fail_after(_LOOK_SECONDS):
+                    await self.refresh()
+            except (StoreError, trio.TooSlowError):  # a 401 would make a worker give up for good
+                self._failures.add(address)
+                message = (
+                    "this key is not known here, and the relay's store cannot be asked just now"
+                )
+                raise Failure(Kind.UNAVAILABLE, message, retry_after=5) from None
+            key = self._keys.get(digest(secret))
+        if key is None or key.problem:
+            raise self.refusal(
+                address, (key and key.problem) or "this key is not known to the relay"
+            )
         if key.role != role:
             raise Failure(Kind.FORBIDDEN, f"this needs a key of role {role}, not {key.role}")
-        return Caller(key.id, address, key)
+        return self._caller(key, address)
+
+    def renew(self, caller: Caller, role: Role = "client") -> Caller:
+        """The caller as its key now stands. Raises if it would no longer be admitted."""
+        if caller.key is None:
+            if not self.settings.is_open_to(role):
+                raise Failure(Kind.UNAUTHENTICATED, "the relay now requires a key")
+            return Caller(caller.id, caller.address, self.settings.anonymous_terms)
+        key = self._keys.get(caller.key.digest)
+        if key is None or key.problem:
+            raise Failure(
+                Kind.UNAUTHENTICATED, (key and key.problem) or "this key has been removed"
+            )
+        return self._caller(key, caller.address)
+
+    def check_failures(self, address: str) -> None:
+        """Only further failures are slowed. A good key passes, as it may share the address."""
+        if seconds := self._failures.wait(address, self.settings.max_failed_keys):
+            message = "too many refused keys have come from this address"
+            raise Failure(Kind.RATE_LIMITED, message, retry_after=seconds)
+
+    def refusal(self, address: str, problem: str) -> Failure:
+        self.check_failures(address)
+        self._failures.add(address)
+        return Failure(Kind.UNAUTHENTICATED, problem)
+
+    def _caller(self, key: Key, address: str) -> Caller:
+        return Caller(key.id, address, key.terms, key, self._has_credit(key.owner))

@@ -41,6 +41,7 @@ class Ask:
         #: Client headers for the engine.
         self.headers: Mapping[str, str] = {}
         self.may_continue = True
+        self.untrusted_tools = False
 
         self.needs = self.measure.needs | ({dialect.name} if request.native_only else set())
         #: Abilities to prefer, where some engine has them.

@@ -18,7 +18,7 @@ from tokenferry.relay.flight.retry import Retries
 from tokenferry.relay.flight.transcript import Transcript
 from tokenferry.relay.flight.waiting import Waiting
 from tokenferry.scheduler import Demand, Seat, Ticket
-from tokenferry.turn.events import Done, Event
+from tokenferry.turn.events import Done, Event, Usage
 from tokenferry.turn.failure import Failure, Fault, Kind
 from tokenferry.turn.models import plain_name
 
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 _MAX_REPLY: Final = 128 * 2**20
 #: For the last words of a request that was stopped, to a client that may not be reading.
 _PARTING_SECONDS: Final = 5.0
+#: An engine may send a tool call's punctuation in chunks of its own.
+_TOKEN_SLACK: Final = 32
 _COUNT_SECONDS: Final = 30.0
 
 
@@ -42,7 +44,10 @@ class Flight:
         self.arrived = trio.current_time()
         self.first_token: float | None = None
         self.queued = 0.0
+        self.attempts = 0
         self.outcome = "hung_up"
+        #: It went ahead in a queue on its owner's credit.
+        self.used_credit = False
         self.retries = Retries(relay.settings.attempts)
         #: Where it runs, or last ran.
         self.seat: Seat | None = None
@@ -53,26 +58,47 @@ class Flight:
         self._stopped: Failure | None = None
         self._dropped_here: list[str] = []
         self._finished = False
+        self._most_tokens = float("inf")
 
     @property
     def worker(self) -> Worker | None:
         return self.seat.engine.handle.worker if self.seat else None
 
+    @property
+    def usage(self) -> Usage:
+        """The engine's own count if it finished, else what the relay saw of the work."""
+        if self.ask.operation == "count" or self.seat is None:
+            return Usage()
+        began = self.first_token is not None or self.outcome == "hung_up"
+        return self.transcript.usage or Usage(
+            self.ask.measure.tokens * began, self.transcript.tokens
+        )
+
+    @property
+    def charged(self) -> int:
+        usage = self.usage
+        return usage.input + usage.output
+
     def stop(self, failure: Failure) -> None:
         """End the request from outside, with an error in its client's dialect."""
-        self._stopped = self._stopped or failure
+        self._stopped = failure
         self._scope.cancel()
 
     def cut_short(self) -> None:
         """End the answer where it is, as a finished one, because its client asks for that."""
+        self._stopped = None
         self._scope.cancel()
 
     async def run(self) -> None:
         """Raises `Failure` if that can still be sent as a response of its own."""
         self._outlet.headers["x-request-id"] = self.ask.id
         self._relay.take_off(self)
+        if limit := self._relay.settings.max_duration:
+            self._scope.relative_deadline = limit
+            self._stopped = Failure(Kind.OVERTIME, f"the relay ends any request after {limit} s")
         try:
             with self._scope:
+                self._relay.gate.renew(self.caller)  # it may have been revoked during the upload
                 self._relay.quarantine.check(self.ask.body)
                 await (self._count() if self.ask.operation == "count" else self._answer())
                 return
@@ -99,12 +125,22 @@ class Flight:
                     self.queued += trio.current_time() - waiting.since
                 seat, before = ticket.seat, self.transcript.tokens
                 assert seat is not None
+                self.used_credit |= waiting.queued and self.caller.has_credit
+                if not seat.engine.trusted and relay.router.needs_trust(
+                    seat.key, self.ask, self.caller
+                ):
+                    # The model was claimed while this request waited or ran.
+                    demands = [
+                        d._replace(trusted_only=d.trusted_only or d.model == seat.key)
+                        for d in demands
+                    ]
+                    continue
                 try:
                     await self._attempt(seat, ticket)
                     return
                 except Failure as failure:
                     progress = self.transcript.tokens > before
-                    if not self.retries.allow(failure, seat.engine.id, progress=progress):
+                    if not self.retries.allow(failure, seat.engine, progress=progress):
                         if self.retries.poisonous:
                             relay.quarantine.add(self.ask.body)
                         raise
@@ -157,6 +193,7 @@ class Flight:
     async def _attempt(self, seat: Seat, ticket: Ticket | None) -> None:
         port: Port = seat.engine.handle
         self.seat = seat
+        self.attempts += 1
         dialect, body, self._dropped_here = self.ask.body_for(port.worker.dialects)
         self._outlet.headers.update(
             {
@@ -165,8 +202,10 @@ class Flight:
                 "x-tokenferry-queue-ms": str(round(self.queued * 1000)),
             }
         )
-        self.transcript.begin_attempt()
+        self.transcript.begin_attempt(port.worker.owner)
         self._name_dropped([])
+        if (limit := self.ask.max_tokens) and not seat.engine.trusted:
+            self._most_tokens = limit * self.ask.choices + _TOKEN_SLACK
         start = Start(0, dialect, port.engine, seat.model.name, len(body))
         start.continuation = "".join(self.transcript.text)
         start.max_tokens, start.headers = self._remaining(), dict(self.ask.headers)
@@ -225,6 +264,8 @@ class Flight:
                 self._finished, self.outcome = True, "ok"
                 return
             self._outlet.add(event)
+        if self.transcript.tokens > self._most_tokens:
+            raise Failure(Kind.ENGINE_ERROR, "the worker wrote past the token limit")
 
     def _name_dropped(self, fields: list[str]) -> None:
         if fields := self._dropped_here + fields:
@@ -234,6 +275,7 @@ class Flight:
 
     async def _conclude(self, done: Done) -> None:
         """Finish without a worker's word."""
-        self.transcript.begin_attempt()
+        self.transcript.begin_attempt(None)
+        self._most_tokens = float("inf")
         self._add([done], 0)
         await self._outlet.flush()

@@ -11,6 +11,7 @@ from tokenferry.relay.fleet import Fleet, Worker
 from tokenferry.scheduler import Outcome, Ticket
 from tokenferry.turn.events import (
     ArgumentsDelta,
+    CallStart,
     Done,
     Dropped,
     Event,
@@ -18,11 +19,13 @@ from tokenferry.turn.events import (
     TextDelta,
     ThinkingDelta,
 )
-from tokenferry.turn.failure import Failure, Kind
+from tokenferry.turn.failure import Failure, Fault, Kind
 
 #: Credit admits no more batches than this, so the reader's `send_nowait` always has room.
 _CAPACITY: Final = WINDOW // OVERHEAD + 4
 _DELTAS: Final = frozenset({TextDelta, ThinkingDelta, ArgumentsDelta})
+_TEMPLATE_TOKENS: Final = 256
+_CALL_TOKENS: Final = 32  # its name and the markup around it
 _UNHEALTHY: Final = (Kind.ENGINE_ERROR, Kind.ENGINE_DIED, Kind.ENGINE_UNREACHABLE, Kind.TIMEOUT)
 
 
@@ -41,12 +44,14 @@ class Job:
         self.tokens = 0
         self._fleet = fleet
         self._ticket = ticket
+        self._trusted = worker.trusted
         self._open = False
         self._send, self._receive = trio.open_memory_channel[tuple[list[Event] | Exception, int]](
             _CAPACITY
         )
         self._queued = 0
         self._write_through: Callable[[list[Event], int], bool] | None = None
+        self._written = 0  # characters
         self._unpaid = 0  # weight received, and not yet credited
         self._taken = 0  # the part of that which the client has
         self._taking = 0  # the part that the task is writing
@@ -70,9 +75,11 @@ class Job:
                 if tokens > size:
                     raise ProtocolError("a false token count")
                 self.tokens += tokens
+                self._written += size
                 cost += size + OVERHEAD * tokens
             else:
                 cost += weight(event)
+                self._written += _CALL_TOKENS * (type(event) is CallStart)
         self._unpaid += cost
         self.heard, last = now, events[-1]
         if self.first_heard is None and type(last) is not Dropped:
@@ -149,8 +156,13 @@ class Job:
             self._release(Outcome(self._health(last.failure()), self.tokens))
             return
         first, usage = self.first_heard or self.heard, last.usage
+        if usage and not self._trusted:
+            # No tokenizer makes more tokens than bytes, a template's few aside.
+            prompt = 4 * self._ticket.tokens if self._ticket else usage.input
+            usage.input = min(usage.input, prompt + _TEMPLATE_TOKENS)
+            usage.output = min(usage.output, self._written + 1)
         # An engine may put many tokens in a chunk, but an untrusted count could buy traffic.
-        counted = usage.output if usage and self.worker.trusted else 0
+        counted = usage.output if usage and self._trusted else 0
         self._release(
             Outcome(
                 healthy=True,
@@ -163,8 +175,11 @@ class Job:
 
     def _health(self, failure: Failure | None) -> bool | None:
         """A request that has failed before is itself suspect, so it counts against no engine."""
-        blamed = failure and failure.kind in _UNHEALTHY and self._ticket and not self._ticket.retry
-        return False if blamed else None
+        if failure is None or self._ticket is None:
+            return None
+        if not self._trusted:  # whatever it says the reason is
+            return None if failure.kind.fault is Fault.RELAY else False
+        return False if failure.kind in _UNHEALTHY and not self._ticket.retry else None
 
     def _release(self, outcome: Outcome) -> None:
         if self._ticket:

@@ -6,6 +6,7 @@ from typing import Final
 
 import trio
 
+from tokenferry.scheduler import Engine
 from tokenferry.turn.failure import Failure, Fault, Kind
 
 #: However much progress each makes.
@@ -46,18 +47,23 @@ class Retries:
         self.last: Failure | None = None
         self.avoid: frozenset[int] = frozenset()
 
-    def allow(self, failure: Failure, engine_id: int, *, progress: bool) -> bool:
-        """Note a failed attempt. `progress` is whether it had produced any tokens."""
+    def allow(self, failure: Failure, engine: Engine, *, progress: bool) -> bool:
+        """Note a failed attempt. `progress` is whether it had produced any tokens.
+
+        An untrusted worker's word that the request is bad, or crashed its engine, is not taken.
+        """
         self.count += 1
         self.last = failure
-        self.avoid |= {engine_id}
-        self._deaths += failure.kind is Kind.ENGINE_DIED
-        self._silent_deaths += failure.kind is Kind.ENGINE_DIED and not progress
+        self.avoid |= {engine.id}
+        died = failure.kind is Kind.ENGINE_DIED and engine.trusted
+        self._deaths += died
+        self._silent_deaths += died and not progress
+        fault = failure.kind.fault
         # A worker that vanishes mid-answer or declines outright says nothing about the request.
         blameless = failure.kind is Kind.DECLINED or (progress and failure.kind is Kind.WORKER_LOST)
         self._fruitless_left -= not blameless
         return (
-            failure.kind.fault is Fault.WORKER
+            (fault is Fault.WORKER or (fault is Fault.CLIENT and not engine.trusted))
             and self._fruitless_left > 0
             and self._deaths < _MOST_DEATHS
             and self.count < _MOST_ATTEMPTS

@@ -42,13 +42,25 @@ class Transcript:
         self._choice = 0
         self._in_call: set[int] = set()  # the choices whose latest block is a tool call
         self._earlier = (0, 0)
+        self._served: dict[str, int] = {}
+        self._owner: str | None = None
 
     @property
     def tokens(self) -> int:
         return self.text_tokens + self.other_tokens
 
-    def begin_attempt(self) -> None:
+    def begin_attempt(self, owner: str | None) -> None:
+        """`owner` is the worker's, who earns what is written from here on."""
+        self._served = self.served()
+        self._owner = owner
         self._earlier = self.text_tokens, self.tokens
+
+    def served(self) -> dict[str, int]:
+        """Tokens by the owner of the worker that wrote them."""
+        if self._owner is None:
+            return self._served
+        total = self._served.get(self._owner, 0) + self.tokens - self._earlier[1]
+        return self._served | {self._owner: total}
 
     def admit(self, event: Event) -> Event | None:
         """Return the event as the client should have it, if at all. Raises for a failed attempt."""

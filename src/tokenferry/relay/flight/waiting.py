@@ -29,6 +29,8 @@ class Waiting:
         self, relay: Relay, ask: Ask, caller: Caller, outlet: Outlet, retries: Retries
     ) -> None:
         self.since = trio.current_time()
+        #: Whether it had to wait at all.
+        self.queued = False
         self._relay = relay
         self._ask = ask
         self._caller = caller
@@ -49,6 +51,7 @@ class Waiting:
         deadline = self.since + settings.queue_timeout
         servable_at = trio.current_time()
         while ticket.seat is None:
+            self.queued = True
             now = trio.current_time()
             if relay.fleet.scheduler.can_serve(ticket.demand):
                 servable_at = now

@@ -8,11 +8,13 @@ from urllib.parse import urlsplit
 from quart import Quart, Response
 from quart.wrappers import BaseRequestWebsocket
 
+from tokenferry.relay.access.addresses import address_of
 from tokenferry.relay.access.caller import Caller
 from tokenferry.relay.core import Relay
 from tokenferry.relay.routes.context import CALL_KEY, Audience, Call, incoming, scope_of
 from tokenferry.relay.server.exchange import SCOPE_KEY, HttpExchange
 from tokenferry.relay.settings import RelaySettings
+from tokenferry.relay.store.records import Terms
 from tokenferry.turn.failure import Failure, Kind
 
 _PATH_SECRET: Final = "tokenferry.secret"
@@ -99,10 +101,12 @@ async def admit(app: Quart, relay: Relay) -> Response | None:
         return Response(status=204)
     if source.endpoint is None:
         return None  # Quart raises its 404 or 405 next
-    address = scope["client"][0] if scope.get("client") else "unix"
+    peer = scope["client"][0] if scope.get("client") else None
+    forwarded = source.headers.getlist("x-forwarded-for")
+    address = address_of(peer, forwarded, tuple(relay.settings.trusted_proxies))
     who: Audience = getattr(app.view_functions[source.endpoint], "audience", "admin")
     if who == "public":
-        caller = Caller(address, address)
+        caller = Caller(address, address, Terms())
     else:
         caller = await relay.gate.admit(_secrets(source), who, address)
         if caller.key is None:

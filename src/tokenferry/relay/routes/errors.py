@@ -9,6 +9,7 @@ from tokenferry.dialects import anthropic, gemini, ollama, openai, textgen
 from tokenferry.dialects.dialect import ErrorShape
 from tokenferry.relay.routes.catalog import speaks_anthropic, speaks_gemini
 from tokenferry.relay.routes.context import incoming, json_response
+from tokenferry.relay.store.base import StoreError
 from tokenferry.runtime.logs import describe, log
 from tokenferry.turn.failure import Failure, Kind
 
@@ -28,6 +29,8 @@ def _as_failure(error: Exception, source: BaseRequestWebsocket) -> Failure:
     match error:
         case Failure():
             return error
+        case StoreError():
+            return Failure(Kind.UNAVAILABLE, "the relay's store cannot be used just now")
         case MethodNotAllowed():
             allowed = sorted(set(error.valid_methods or ()) - {"OPTIONS", "HEAD"})
             return Failure(Kind.WRONG_METHOD, f"{route} is not allowed; use {' or '.join(allowed)}")

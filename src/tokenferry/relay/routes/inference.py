@@ -1,6 +1,6 @@
 """The routes that run a model."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Final
 
 from quart import Blueprint, Response
@@ -14,6 +14,7 @@ from tokenferry.relay.flight.ask import Ask
 from tokenferry.relay.flight.flight import Flight
 from tokenferry.relay.flight.outlets import Outlet, StreamedReply, WholeReply
 from tokenferry.relay.routes.context import Call, audience, current_call
+from tokenferry.turn.failure import Failure, invalid
 from tokenferry.turn.request import Request
 
 routes = Blueprint("inference", __name__)
@@ -37,38 +38,68 @@ PATHS: Final = {
     "/api/embed": ollama.EMBED,
     "/api/embeddings": ollama.EMBEDDINGS,
 }
+_WORDS: Final = dict.fromkeys(("yes", "true", "on", "1"), True) | dict.fromkeys(
+    ("no", "false", "off", "0"), False
+)
 
 
 def _as_it_is(request: Request) -> None:
     pass
 
 
-async def read_ask(
-    call: Call, dialect: Dialect, body: bytes, amend: Callable[[Request], None] = _as_it_is
-) -> Ask:
+def _says(call: Call, header: str) -> bool | None:
+    word = call.incoming.headers.get(header, "").strip().lower()
+    if word and word not in _WORDS:
+        raise invalid(header, "must be yes or no")
+    return _WORDS.get(word)
+
+
+async def serve_request(
+    call: Call,
+    dialect: Dialect,
+    read_body: Callable[[Hold], Awaitable[bytes]],
+    amend: Callable[[Request], None],
+    open_outlet: Callable[[Ask], Outlet],
+) -> None:
+    """One request's whole way, from its limits to its record. Raises what it could not send."""
+    relay, caller = call.relay, call.caller
+
     def complete(request: Request) -> None:
         amend(request)
-        request.model = call.relay.router.named(request.model, call.caller)
+        request.model = relay.router.named(request.model, caller)
 
-    ask = await Ask.read(dialect, body, complete)
-    headers = call.incoming.headers
-    ask.headers = engine_headers(headers.get)
-    refusal = headers.get("x-tokenferry-continue", "").strip().lower()
-    ask.may_continue = refusal not in ("no", "false", "off", "0", "never")
-    return ask
+    flight, outcome = None, "hung_up"
+    try:
+        relay.check_capacity()
+        with Hold(relay.budget) as hold, relay.meter.allowance(caller) as allowance:
+            await allowance.enter()
+            ask = await Ask.read(dialect, await read_body(hold), complete)
+            ask.headers = engine_headers(call.incoming.headers.get)
+            ask.may_continue = _says(call, "x-tokenferry-continue") is not False
+            ask.untrusted_tools = bool(_says(call, "x-tokenferry-untrusted-tools"))
+            await allowance.fit(ask, relay.settings.max_output_tokens)
+            flight = Flight(relay, ask, caller, open_outlet(ask), hold)
+            try:
+                await flight.run()
+            finally:
+                allowance.used = flight.charged
+    except Failure as failure:
+        outcome = failure.kind.value
+        raise
+    finally:
+        if flight is None:
+            relay.books.refused(caller, dialect.name, outcome)
 
 
 async def answer(dialect: Dialect, amend: Callable[[Request], None] = _as_it_is) -> Response:
     call = current_call()
-    call.relay.check_capacity()
-    with Hold(call.relay.budget) as hold:
-        ask = await read_ask(call, dialect, await call.body(hold), amend)
-        outlet: Outlet
+
+    def open_outlet(ask: Ask) -> Outlet:
         if ask.stream and isinstance(ask.writer, StreamWriter):
-            outlet = StreamedReply(call.exchange, ask.writer)
-        else:
-            outlet = WholeReply(call.exchange, ask.writer)
-        await Flight(call.relay, ask, call.caller, outlet, hold).run()
+            return StreamedReply(call.exchange, ask.writer)
+        return WholeReply(call.exchange, ask.writer)
+
+    await serve_request(call, dialect, call.body, amend, open_outlet)
     return Response()  # the exchange has sent the real one
 
 

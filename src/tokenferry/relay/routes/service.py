@@ -2,7 +2,6 @@
 
 from quart import Blueprint, Response
 
-from tokenferry.dialects.ollama.catalog import GREETING
 from tokenferry.link import frames
 from tokenferry.relay.routes.context import audience, current_call, json_response
 from tokenferry.relay.worker_link import LinkedWorker, read_hello
@@ -10,17 +9,14 @@ from tokenferry.relay.worker_link import LinkedWorker, read_hello
 routes = Blueprint("service", __name__)
 
 
-@routes.get("/")
-@audience("public")
-async def home() -> Response:
-    return Response(GREETING, content_type="text/plain; charset=utf-8")
-
-
 @routes.get("/healthz")
 @audience("public")
 async def health() -> Response:
     if current_call().relay.draining:
         return json_response({"status": "draining"}, 503)
+    # Still 200: the relay answers requests, and a balancer that dropped it would make things worse.
+    if problems := current_call().relay.problems():
+        return json_response({"status": "degraded", "problems": problems})
     return json_response({"status": "ok"})
 
 

@@ -11,10 +11,11 @@ from tokenferry.dialects.dialect import Dialect
 from tokenferry.dialects.wire import dumps, parse_body
 from tokenferry.dialects.writer import StreamWriter
 from tokenferry.relay.budget import Hold
-from tokenferry.relay.flight.flight import Flight
+from tokenferry.relay.flight.ask import Ask
 from tokenferry.relay.flight.outlets import SocketReply
+from tokenferry.relay.orders import StopStreams
 from tokenferry.relay.routes.context import Call, audience, current_call, json_response
-from tokenferry.relay.routes.inference import answer, read_ask
+from tokenferry.relay.routes.inference import answer, serve_request
 from tokenferry.turn.failure import Failure, Kind
 from tokenferry.turn.request import Request
 
@@ -59,9 +60,7 @@ async def model() -> Response:
 @audience("client")
 async def stop_stream() -> Response:
     call = current_call()
-    for flight in list(call.relay.flights.values()):
-        if flight.caller.id == call.caller.id and flight.ask.dialect in _STREAMED.values():
-            flight.cut_short()
+    await call.relay.order(StopStreams(call.caller.id))
     return json_response({"results": "success"})
 
 
@@ -97,17 +96,19 @@ async def stream(name: str) -> None:
 
 
 async def _answer(call: Call, dialect: Dialect, body: bytes) -> None:
+    async def read_body(hold: Hold) -> bytes:
+        if len(body) > call.relay.settings.max_body:
+            raise Failure(Kind.TOO_LARGE, "the request is larger than the relay's limit")
+        hold.grow(len(body))
+        return body
+
+    def open_outlet(ask: Ask) -> SocketReply:
+        assert isinstance(ask.writer, StreamWriter)
+        return SocketReply(call.socket, ask.writer)
+
     try:
-        call.relay.check_capacity()
-        with Hold(call.relay.budget) as hold:
-            if len(body) > call.relay.settings.max_body:
-                raise Failure(Kind.TOO_LARGE, "the request is larger than the relay's limit")
-            hold.grow(len(body))
-            ask = await read_ask(call, dialect, body, _amend(call, stream=True))
-            assert isinstance(ask.writer, StreamWriter)
-            await Flight(
-                call.relay, ask, call.caller, SocketReply(call.socket, ask.writer), hold
-            ).run()
+        call.caller = call.relay.gate.renew(call.caller)  # the socket may have outlived its key
+        await serve_request(call, dialect, read_body, _amend(call, stream=True), open_outlet)
     except Failure as failure:
         await _refuse(call, failure.message)
 

@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import struct
+from collections import OrderedDict
 from typing import Any, Final
 
 import hypercorn.protocol.ws_stream
@@ -13,11 +14,14 @@ from hypercorn.protocol.h11 import H11Protocol
 from hypercorn.protocol.ws_stream import WSStream
 from hypercorn.trio.tcp_server import TCPServer
 
+from tokenferry.relay.access.addresses import address_of
 from tokenferry.runtime.logs import describe, log
 
 _READ_SIZE: Final = 2**16
 #: What a client may send ahead while an answer to it is under way.
 _MAX_PIPELINED: Final = 2**20
+#: Connections from one address that have yet to send a whole request head. The oldest gives way.
+_MAX_SILENT: Final = 1024
 #: For a WebSocket's handler to read the messages that came before the close.
 _CLOSING_SECONDS: Final = 5.0
 
@@ -28,6 +32,20 @@ class Connections:
     def __init__(self, stall_seconds: float) -> None:
         self.stall_seconds = stall_seconds
         self.open: set[Connection] = set()
+        self._silent: dict[str, OrderedDict[Connection, None]] = {}
+
+    def enter(self, connection: "Connection") -> None:
+        self.open.add(connection)
+        silent = self._silent.setdefault(connection.peer, OrderedDict())
+        silent[connection] = None
+        if len(silent) > _MAX_SILENT:
+            silent.popitem(last=False)[0].abort()
+
+    def heard_from(self, connection: "Connection") -> None:
+        if silent := self._silent.get(connection.peer):
+            silent.pop(connection, None)
+            if not silent:
+                del self._silent[connection.peer]
 
     def abort_all(self) -> None:
         for connection in list(self.open):
@@ -55,10 +73,14 @@ class Connection(TCPServer):
         # The socket object, never its descriptor: once closed, that number is another client's.
         self._socket: socket.socket = self._trio_socket._sock
         self._unsent = bytearray()
+        self.peer = "unix"
+        with contextlib.suppress(OSError):  # it may be gone already
+            if isinstance(name := self._socket.getpeername(), tuple):
+                self.peer = address_of(name[0], [], ())
 
     async def run(self) -> None:
         self.state = {**self.state, "connection": self}
-        self._all.open.add(self)
+        self._all.enter(self)
         try:
             with self._scope:
                 await super().run()
@@ -67,6 +89,7 @@ class Connection(TCPServer):
                 log.info("dropped a connection", error=describe(error))
         finally:
             self._all.open.remove(self)
+            self._all.heard_from(self)
             self._trio_socket.close()
             # Break hypercorn's reference cycles, so that memory is freed without the collector.
             if wrapper := self.__dict__.pop("protocol", None):
@@ -119,6 +142,7 @@ class Connection(TCPServer):
 
     async def protocol_send(self, event: Event) -> None:
         if not isinstance(event, RawData):
+            self._all.heard_from(self)
             await super().protocol_send(event)
         elif not self.plain:
             await self._send_encrypted(event.data)

@@ -4,21 +4,46 @@ from abc import ABC, abstractmethod
 from typing import TypeVar
 
 from tokenferry.relay.store.records import Record
+from tokenferry.relay.store.usage import Batch, Credit, Group, Row, Totals
 
 R = TypeVar("R", bound=Record)
 
 
 class StoreError(Exception):
-    """The store cannot be read or written just now."""
+    """The store cannot be read or written just now. Any method may raise it."""
 
 
 class Store(ABC):
     @abstractmethod
-    async def revision(self) -> int:
-        """A number that changes whenever any record does."""
+    async def revision(self) -> object:
+        """A value that changes whenever any record does."""
 
     @abstractmethod
     async def all(self, shape: type[R]) -> list[R]: ...
 
     @abstractmethod
     async def put(self, record: Record) -> None: ...
+
+    @abstractmethod
+    async def swap(self, old: Record | None, new: Record) -> bool:
+        """Store `new` only if its place still holds `old`, or is empty if that is None."""
+
+    @abstractmethod
+    async def delete(self, shape: type[Record], id: str) -> bool: ...
+
+    @abstractmethod
+    async def add_usage(self, batch: Batch) -> None: ...
+
+    @abstractmethod
+    async def totals(self, since_day: str) -> dict[Group, Totals]: ...
+
+    @abstractmethod
+    async def rows(self, limit: int) -> list[Row]:
+        """The latest requests, newest first."""
+
+    @abstractmethod
+    async def credits(self) -> dict[str, Credit]: ...
+
+    @abstractmethod
+    async def spent(self, day: str) -> dict[str, int]:
+        """Tokens by caller."""

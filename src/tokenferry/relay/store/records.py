@@ -3,35 +3,109 @@
 import hashlib
 import secrets
 import time
-from typing import ClassVar, Final, Literal
+from typing import Annotated, ClassVar, Final, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct, field
 
 from tokenferry.turn.models import Name
 
 Role = Literal["client", "worker", "admin"]
+Limit = Annotated[int, Meta(ge=1, le=2**53)] | None
+Priority = Annotated[int, Meta(ge=-100, le=100)]
 KEY_PREFIX: Final = "tfk_"
-
-
-class Record(Struct, omit_defaults=True):
-    kind: ClassVar[str]
-    id: str
+INVITE_PREFIX: Final = "tfi_"
 
 
 def digest(secret: str) -> str:
     """A secret is 192 random bits, so a fast hash is as safe as a slow one."""
-    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+    return hashlib.sha256(secret.lower().encode(errors="replace")).hexdigest()
 
 
-class Key(Record):
+def new_secret(prefix: str) -> str:
+    return prefix + secrets.token_hex(24)
+
+
+def new_id() -> str:
+    return secrets.token_hex(6)
+
+
+class Record(Struct, kw_only=True):
+    kind: ClassVar[str]
+    id: str
+
+
+class Terms(Struct, kw_only=True):
+    """What a caller may do. No limit is on unless it is set."""
+
+    models: Annotated[list[Name], Meta(max_length=256)] = []
+    priority: Priority = 0
+    concurrent: Limit = None
+    requests_per_minute: Limit = None
+    tokens_per_day: Limit = None
+    #: Its prompts go to trusted workers only.
+    private: bool = False
+    #: Its requests with tools may go to untrusted workers.
+    untrusted_tools: bool = False
+
+
+class Key(Record, kw_only=True):
     kind = "key"
     name: Name
     role: Role
     digest: str
     created: float
+    owner: Name | None = None
+    expires: float | None = None
+    #: A revoked key is kept, so that its usage still has a name.
+    revoked: bool = False
+    #: Whether a worker that joins with it is trusted.
+    trusted: bool = True
+    terms: Terms = field(default_factory=Terms)
 
     @classmethod
     def make(cls, name: str, role: Role) -> tuple["Key", str]:
         """Return the key and its secret, which is not kept."""
-        secret = KEY_PREFIX + secrets.token_hex(24)
-        return cls(secrets.token_hex(6), name, role, digest(secret), time.time()), secret
+        secret = new_secret(KEY_PREFIX)
+        key = cls(id=new_id(), name=name, role=role, digest=digest(secret), created=time.time())
+        return key, secret
+
+    @property
+    def problem(self) -> str | None:
+        if self.revoked:
+            return "this key has been revoked"
+        return "this key has expired" if self.expires and self.expires <= time.time() else None
+
+
+class Invite(Record, kw_only=True):
+    kind = "invite"
+    digest: str
+    created: float
+    expires: float
+    uses: int
+    #: Of the client keys that it makes.
+    terms: Terms
+
+
+class Redemption(Record, kw_only=True):
+    """One use of an invite. Its id is the invite's and a number, so no use is had twice."""
+
+    kind = "redemption"
+    owner: str
+
+
+class Ban(Record, kw_only=True):
+    """Its id is a worker key's, or the address of a worker that had none."""
+
+    kind = "ban"
+    worker: str
+    created: float
+
+
+class Claim(Record, kw_only=True):
+    """A trusted worker has offered this model, whose key is the id."""
+
+    kind = "claim"
+    created: float
+
+
+RECORDS: Final[tuple[type[Record], ...]] = (Key, Invite, Redemption, Ban, Claim)

@@ -1,16 +1,19 @@
 """The store in one SQLite file."""
 
 import sqlite3
-from collections.abc import AsyncIterator, Callable
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Final, TypeVar
+from typing import Any, Final, TypeVar
 
 import trio
 from msgspec import json
+from msgspec.structs import astuple
 
 from tokenferry.relay.store.base import R, Store, StoreError
 from tokenferry.relay.store.records import Record
+from tokenferry.relay.store.usage import ROW_DAYS, Batch, Credit, Group, Row, Totals, day_of
 from tokenferry.runtime.settings import UsageError
 
 T = TypeVar("T")
@@ -21,8 +24,39 @@ _MIGRATIONS: Final = (
         "CREATE TABLE records (kind TEXT, id TEXT, json TEXT NOT NULL, PRIMARY KEY (kind, id))",
         "CREATE TABLE revision (number INTEGER NOT NULL)",
         "INSERT INTO revision VALUES (0)",
+        "CREATE TABLE requests (time REAL, id TEXT, key TEXT, dialect TEXT, outcome TEXT,"
+        " model TEXT, worker TEXT, input INTEGER, output INTEGER, cached INTEGER,"
+        " queue_ms INTEGER, first_token_ms INTEGER, total_ms INTEGER, attempts INTEGER)",
+        "CREATE INDEX requests_by_time ON requests (time)",
+        "CREATE TABLE totals (day TEXT, key TEXT, model TEXT, worker TEXT, requests INTEGER,"
+        " failed INTEGER, input INTEGER, output INTEGER, cached INTEGER, total_ms INTEGER,"
+        " PRIMARY KEY (day, key, model, worker))",
+        "CREATE TABLE credits (owner TEXT PRIMARY KEY, earned INTEGER, spent INTEGER)",
+        "CREATE TABLE spent (day TEXT, caller TEXT, tokens INTEGER, PRIMARY KEY (day, caller))",
     ),
 )
+
+# Old rows go a few at a time, so that no write takes long.
+_PRUNE: Final = (
+    "DELETE FROM requests WHERE rowid IN (SELECT rowid FROM requests WHERE time < ? LIMIT 5000)"
+)
+
+
+def _adding(table: str, keys: Sequence[str], counts: Sequence[str]) -> str:
+    """A statement that inserts a row, or adds its counts to the one that is there."""
+    marks = ", ".join("?" * (len(keys) + len(counts)))
+    sums = ", ".join(f"{name} = {name} + excluded.{name}" for name in counts)
+    conflict = f"ON CONFLICT ({', '.join(keys)}) DO UPDATE SET {sums}"
+    return f"INSERT INTO {table} VALUES ({marks}) {conflict}"
+
+
+def _write(db: sqlite3.Connection, record: Record) -> None:
+    db.execute(
+        "INSERT INTO records VALUES (?, ?, ?)"
+        " ON CONFLICT (kind, id) DO UPDATE SET json = excluded.json",
+        (record.kind, record.id, json.encode(record).decode()),
+    )
+    db.execute("UPDATE revision SET number = number + 1")
 
 
 def _connect(folder: Path) -> sqlite3.Connection:
@@ -63,24 +97,74 @@ class SqliteStore(Store):
         except sqlite3.Error as error:
             raise StoreError(str(error)) from error
 
-    async def revision(self) -> int:
-        return int(await self._run(lambda db: db.execute("SELECT * FROM revision").fetchone()[0]))
+    async def _select(self, query: str, *values: object) -> list[Any]:
+        return await self._run(lambda db: db.execute(query, values).fetchall())
+
+    async def revision(self) -> object:
+        return await self._select("SELECT number FROM revision")
 
     async def all(self, shape: type[R]) -> list[R]:
-        query = "SELECT json FROM records WHERE kind = ? ORDER BY rowid"
-        rows = await self._run(lambda db: db.execute(query, (shape.kind,)).fetchall())
+        rows = await self._select("SELECT json FROM records WHERE kind = ?", shape.kind)
         return [json.decode(text, type=shape) for (text,) in rows]
 
     async def put(self, record: Record) -> None:
-        def write(db: sqlite3.Connection) -> None:
-            db.execute(
-                "INSERT INTO records VALUES (?, ?, ?)"
-                " ON CONFLICT (kind, id) DO UPDATE SET json = excluded.json",
-                (record.kind, record.id, json.encode(record).decode()),
-            )
+        await self._run(lambda db: _write(db, record))
+
+    async def swap(self, old: Record | None, new: Record) -> bool:
+        def write(db: sqlite3.Connection) -> bool:
+            db.execute("BEGIN IMMEDIATE")
+            query = "SELECT json FROM records WHERE kind = ? AND id = ?"
+            held = db.execute(query, (new.kind, new.id)).fetchone()
+            if unchanged := (held and json.decode(held[0], type=type(new))) == old:
+                _write(db, new)
+            return bool(unchanged)
+
+        return await self._run(write)
+
+    async def delete(self, shape: type[Record], id: str) -> bool:
+        def write(db: sqlite3.Connection) -> bool:
             db.execute("UPDATE revision SET number = number + 1")
+            query = "DELETE FROM records WHERE kind = ? AND id = ?"
+            return db.execute(query, (shape.kind, id)).rowcount > 0
+
+        return await self._run(write)
+
+    async def add_usage(self, batch: Batch) -> None:
+        def write(db: sqlite3.Connection) -> None:
+            marks = ", ".join("?" * len(Row.__struct_fields__))
+            db.executemany(f"INSERT INTO requests VALUES ({marks})", map(astuple, batch.rows))
+            db.executemany(
+                _adding("totals", Group._fields, Totals.__struct_fields__),
+                (group + astuple(totals) for group, totals in batch.totals.items()),
+            )
+            db.executemany(
+                _adding("credits", ["owner"], Credit.__struct_fields__),
+                ((owner, *astuple(credit)) for owner, credit in batch.credits.items()),
+            )
+            db.executemany(
+                _adding("spent", ["day", "caller"], ["tokens"]),
+                ((*place, tokens) for place, tokens in batch.spent.items()),
+            )
+            db.execute(_PRUNE, (time.time() - ROW_DAYS * 86400,))
+            db.execute("DELETE FROM spent WHERE day < ?", (day_of(time.time()),))
 
         await self._run(write)
+
+    async def totals(self, since_day: str) -> dict[Group, Totals]:
+        rows = await self._select("SELECT * FROM totals WHERE day >= ?", since_day)
+        return {Group(*row[:4]): Totals(*row[4:]) for row in rows}
+
+    async def rows(self, limit: int) -> list[Row]:
+        rows = await self._select("SELECT * FROM requests ORDER BY time DESC LIMIT ?", limit)
+        return [Row(*row) for row in rows]
+
+    async def credits(self) -> dict[str, Credit]:
+        return {
+            owner: Credit(*rest) for owner, *rest in await self._select("SELECT * FROM credits")
+        }
+
+    async def spent(self, day: str) -> dict[str, int]:
+        return dict(await self._select("SELECT caller, tokens FROM spent WHERE day = ?", day))
 
 
 @asynccontextmanager

@@ -1,0 +1,92 @@
+"""`tokenferry status`."""
+
+from typing import Annotated
+
+import httpx2
+import msgspec
+from cyclopts import Parameter
+from msgspec import Struct
+
+from tokenferry.cli.common import print_json, print_table
+from tokenferry.cli.options import with_settings
+from tokenferry.relay.overview import Overview, WorkerView
+from tokenferry.runtime.addresses import RELAY_PORT, is_loopback, parse_url
+from tokenferry.runtime.settings import UsageError, about
+
+
+class StatusSettings(Struct, kw_only=True):
+    relay_url: Annotated[str, about("The relay's URL.")] = f"127.0.0.1:{RELAY_PORT}"
+    key: Annotated[str, about("An admin key.", pattern=r"\A[ -~]*\Z")] = ""
+
+
+@with_settings(StatusSettings, positional="relay_url")
+def status(
+    settings: StatusSettings, *, json: Annotated[bool, Parameter(help="Print JSON.")] = False
+) -> None:
+    """Show a running relay's models, workers and requests."""
+    now = _fetch(settings)
+    if json:
+        print_json(msgspec.to_builtins(now))
+        return
+    rate = now.history[-1].tokens_per_second if now.history else 0
+    counts = f"Relays: {len(now.relays)}. Workers: {len(now.workers)}. Requests: {now.in_flight}."
+    print(f"{counts} Tokens a second: {rate:,.0f}.\n")
+    print_table(
+        "Models",
+        ("model", "workers", "slots", "busy", "waiting"),
+        ((key, x.workers, x.slots, x.busy, x.waiting) for key, x in sorted(now.loads.items())),
+    )
+    print()
+    print_table(
+        "Workers",
+        ("id", "name", "owner", "state", "slots", "busy", "tokens/s", "models"),
+        (
+            (
+                w.id,
+                w.name,
+                w.owner,
+                _state(w),
+                w.slots,
+                w.busy,
+                w.tokens_per_second,
+                ", ".join(w.models),
+            )
+            for w in now.workers
+        ),
+    )
+    if now.requests:
+        print()
+        print_table(
+            "Requests",
+            ("id", "caller", "model", "worker", "tokens", "seconds"),
+            (
+                (r.id, r.caller, r.model, r.worker or "(waiting)", r.tokens, r.seconds)
+                for r in now.requests
+            ),
+        )
+
+
+def _state(worker: WorkerView) -> str:
+    marks = {"drained": worker.drained, "resting": worker.resting, "untrusted": not worker.trusted}
+    return ", ".join(mark for mark, so in marks.items() if so) or "ready"
+
+
+def _fetch(settings: StatusSettings) -> Overview:
+    relay = parse_url(settings.relay_url, "the relay's URL", RELAY_PORT)
+    headers = {"authorization": f"Bearer {settings.key}"} if settings.key else {}
+    try:
+        reply = httpx2.get(
+            f"{relay.url}/admin/status", headers=headers, trust_env=not is_loopback(relay.host)
+        )
+    except httpx2.HTTPError as error:
+        raise UsageError(f"cannot reach {relay.origin}: {error}") from None
+    if reply.status_code in (401, 403):
+        raise UsageError(
+            "pass an admin key with --key; `tokenferry key add NAME --role admin` makes one"
+        )
+    try:
+        return msgspec.json.decode(reply.content, type=Overview)
+    except msgspec.DecodeError:
+        raise UsageError(
+            f"{relay.origin} answered {reply.status_code}, not a relay's status"
+        ) from None

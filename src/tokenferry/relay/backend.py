@@ -1,0 +1,62 @@
+"""Where a relay keeps its state, and who it shares that with."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
+
+import trio
+
+from tokenferry.relay.access.meter import Meter
+from tokenferry.relay.fleet import Worker
+from tokenferry.relay.orders import Order
+from tokenferry.relay.overview import Overview
+from tokenferry.relay.settings import RelaySettings, StoreSettings
+from tokenferry.relay.store.base import Store
+from tokenferry.relay.store.sqlite import open_sqlite
+from tokenferry.relay.store.usage import day_of
+
+if TYPE_CHECKING:
+    from tokenferry.relay.core import Relay
+
+
+class Backend:
+    """A relay on its own. The cluster overrides the rest."""
+
+    def __init__(self, store: Store, meter: Meter) -> None:
+        self.store = store
+        self.meter = meter
+
+    async def run(self, relay: Relay, task_status: trio.TaskStatus[None]) -> None:
+        task_status.started()
+
+    def worker_changed(self, worker: Worker) -> None:
+        """One of this relay's own workers has joined, changed its offers or left."""
+
+    def begin_drain(self) -> None:
+        pass
+
+    async def idle(self) -> None:
+        """Return once no other relay's request is running on this one's workers."""
+
+    async def others(self) -> list[Overview]:
+        return []
+
+    async def pass_on(self, order: Order) -> bool:
+        """Have the other relays carry out an order. Returns whether one could."""
+        return False
+
+    def problems(self) -> list[str]:
+        return []
+
+
+def open_store(settings: StoreSettings) -> contextlib.AbstractAsyncContextManager[Store]:
+    return open_sqlite(settings.data)
+
+
+@contextlib.asynccontextmanager
+async def open_backend(settings: RelaySettings) -> AsyncIterator[Backend]:
+    async with open_store(settings) as store:
+        yield Backend(store, Meter(await store.spent(day_of(time.time()))))

@@ -1,0 +1,145 @@
+"""What is going on now, for the pages and `tokenferry status`. Every name is untrusted text."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+from typing import TYPE_CHECKING, Final
+
+import trio
+from msgspec import Struct
+
+from tokenferry.link.frames import Gpu
+from tokenferry.relay.fleet import Worker
+from tokenferry.relay.usage.history import Sample
+from tokenferry.turn.models import plain_name
+
+if TYPE_CHECKING:
+    from tokenferry.relay.core import Relay
+
+#: The oldest requests are the ones that an admin is looking for.
+_REQUESTS_SHOWN: Final = 200
+
+
+class WorkerView(Struct):
+    id: str
+    name: str
+    #: What a ban would go by: its key's id, else its address.
+    caller: str
+    owner: str | None
+    trusted: bool
+    drained: bool
+    resting: bool
+    since: float
+    gpus: tuple[Gpu, ...]
+    kinds: list[str]
+    models: list[str]
+    slots: int
+    busy: int
+    tokens_per_second: float | None
+    relay: str
+
+
+class RequestView(Struct):
+    id: str
+    caller: str
+    model: str
+    dialect: str
+    worker: str | None  # None while it waits
+    tokens: int
+    seconds: float
+
+
+class Load(Struct):
+    """Of one model. Slots that an engine shares between models count for each."""
+
+    workers: int = 0
+    slots: int = 0
+    busy: int = 0
+    waiting: int = 0
+
+
+class Overview(Struct):
+    relays: list[str]
+    #: By model key.
+    loads: dict[str, Load]
+    workers: list[WorkerView]
+    in_flight: int
+    requests: list[RequestView]
+    history: list[Sample]
+
+
+def _worker_view(worker: Worker, relay_id: str) -> WorkerView:
+    engines = worker.engines.values()
+    speeds = [
+        seat.writing_speed for e in engines for seat in e.seats.values() if seat.writing_speed
+    ]
+    return WorkerView(
+        worker.id,
+        worker.name,
+        worker.caller.id if worker.caller else "",
+        worker.owner,
+        worker.trusted,
+        worker.drained,
+        any(engine.resting for engine in engines),
+        worker.since,
+        worker.gpus,
+        sorted({offer.kind for offer in worker.offers}),
+        [plain_name(model.name) for offer in worker.offers for model in offer.models],
+        sum(offer.slots for offer in worker.offers),
+        sum(engine.busy for engine in engines),
+        round(max(speeds), 1) if speeds else None,
+        relay_id,
+    )
+
+
+def look(relay: Relay) -> Overview:
+    """This relay's own workers and requests."""
+    loads = {}
+    for key, pool in relay.fleet.scheduler.pools.items():
+        engines = [seat.engine for seat in pool.seats.values() if not seat.engine.remote]
+        workers = {engine.handle.worker for engine in engines}
+        slots, busy = sum(e.slots for e in engines), sum(e.busy for e in engines)
+        loads[key] = Load(len(workers), slots, busy, pool.waiting)
+    now = trio.current_time()
+    requests = [
+        RequestView(
+            flight.ask.id,
+            flight.caller.key.name if flight.caller.key else flight.caller.address,
+            flight.ask.model,
+            flight.ask.dialect.name,
+            flight.worker.name if flight.worker else None,
+            flight.transcript.tokens,
+            round(now - flight.arrived, 1),
+        )
+        for flight in itertools.islice(relay.flights.values(), _REQUESTS_SHOWN)
+    ]
+    views = [_worker_view(w, relay.id) for w in relay.fleet.workers.values() if not w.remote]
+    samples = list(relay.history.samples)
+    return Overview([relay.id], loads, views, len(relay.flights), requests, samples)
+
+
+def merge(parts: list[Overview]) -> Overview:
+    loads: dict[str, Load] = {}
+    steps: dict[int, list[Sample]] = {}
+    for part in parts:
+        for key, load in part.loads.items():
+            total = loads.setdefault(key, Load())
+            for name in Load.__struct_fields__:
+                setattr(total, name, getattr(total, name) + getattr(load, name))
+        for sample in part.history:
+            steps.setdefault(sample.time, []).append(sample)
+    history = []
+    for time, samples in sorted(steps.items()):
+        waits = [sample.first_token_ms for sample in samples if sample.first_token_ms is not None]
+        rate, waiting = sum(s.tokens_per_second for s in samples), sum(s.waiting for s in samples)
+        history.append(Sample(time, rate, statistics.median(waits) if waits else None, waiting))
+    requests = sorted((r for part in parts for r in part.requests), key=lambda r: -r.seconds)
+    return Overview(
+        [id for part in parts for id in part.relays],
+        loads,
+        [worker for part in parts for worker in part.workers],
+        sum(part.in_flight for part in parts),
+        requests[:_REQUESTS_SHOWN],
+        history,
+    )

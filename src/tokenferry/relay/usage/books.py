@@ -1,0 +1,132 @@
+"""Recording each request. Plain code adds to a batch, which a task saves twice a second."""
+
+import secrets
+import time
+from typing import Final, NoReturn
+
+import trio
+
+from tokenferry.relay.access.caller import Caller
+from tokenferry.relay.flight.flight import Flight
+from tokenferry.relay.store.base import Store, StoreError
+from tokenferry.relay.store.usage import Batch, Credit, Group, Row, Totals, day_of
+from tokenferry.relay.usage.metrics import Metrics
+from tokenferry.runtime.logs import log
+from tokenferry.turn.models import plain_name
+
+_SAVE_SECONDS: Final = 0.5
+_CREDIT_SECONDS: Final = 10.0
+#: While the store is down, requests beyond these lose their own row. They still count in totals.
+_MOST_ROWS: Final = 100_000
+
+
+class Books:
+    def __init__(self, store: Store, metrics: Metrics) -> None:
+        self.failing = False
+        self._store = store
+        self._metrics = metrics
+        self._open = Batch()
+        self._unsaved: Batch | None = None
+        self._saving = trio.Lock()
+        self._credits: dict[str, Credit] = {}
+
+    def credits(self) -> dict[str, Credit]:
+        """By owner, with what is not yet saved."""
+        return self._credits
+
+    def has_credit(self, owner: str | None) -> bool:
+        credit = self._credits.get(owner) if owner else None
+        return credit is not None and credit.earned > credit.spent
+
+    def refused(self, caller: Caller, dialect: str, outcome: str) -> None:
+        """A request that never came as far as a queue."""
+        key = caller.key.id if caller.key else ""
+        self._add(Row(time.time(), secrets.token_hex(12), key, dialect, outcome))
+
+    def landed(self, flight: Flight) -> None:
+        caller, usage, seat, worker = flight.caller, flight.usage, flight.seat, flight.worker
+        first = flight.first_token
+        row = Row(
+            time.time(),
+            flight.ask.id,
+            caller.key.id if caller.key else "",
+            flight.ask.dialect.name,
+            flight.outcome,
+            model=plain_name(seat.model.name) if seat else "",
+            worker=worker.name if worker else "",
+            input=usage.input,
+            output=usage.output,
+            cached=usage.cached,
+            queue_ms=round(flight.queued * 1000),
+            first_token_ms=0 if first is None else max(round((first - flight.arrived) * 1000), 1),
+            total_ms=round((trio.current_time() - flight.arrived) * 1000),
+            attempts=flight.attempts,
+        )
+        self._add(row)
+        if caller.key or caller.terms.tokens_per_day:
+            self._open.spent[day_of(row.time), caller.id] += usage.input + usage.output
+        if caller.key is None:  # anyone can be that caller, the worker's owner included
+            return
+        for owner, tokens in flight.transcript.served().items():
+            if owner != caller.owner and tokens:
+                self._credit(owner, Credit(earned=tokens))
+        if flight.used_credit and caller.owner:
+            self._credit(caller.owner, Credit(spent=usage.output))
+
+    def _add(self, row: Row) -> None:
+        log.info("request", **{name: getattr(row, name) for name in Row.__struct_fields__[1:]})
+        self._metrics.observe(row)
+        if len(self._open.rows) < _MOST_ROWS:
+            self._open.rows.append(row)
+        failed = row.outcome not in ("ok", "hung_up")
+        group = Group(day_of(row.time), row.key, row.model, row.worker)
+        totals = Totals(1, failed, row.input, row.output, row.cached, row.total_ms)
+        self._open.totals.setdefault(group, Totals()).add(totals)
+
+    def _credit(self, owner: str, change: Credit) -> None:
+        _add_credit(self._credits, owner, change)
+        _add_credit(self._open.credits, owner, change)
+
+    async def keep(self, task_status: trio.TaskStatus[None]) -> NoReturn:
+        await self.save(read_credits=True)
+        task_status.started()
+        while True:
+            for _ in range(round(_CREDIT_SECONDS / _SAVE_SECONDS)):
+                await trio.sleep(_SAVE_SECONDS)
+                await self.save()
+            await self.save(read_credits=True)  # other relays earn credit too
+
+    async def save(self, *, read_credits: bool = False) -> None:
+        """A batch that could not be saved is kept, and offered again as it was."""
+        async with self._saving:
+            try:
+                await self._save_held()
+                if self._open.totals:
+                    self._unsaved, self._open = self._open, Batch()
+                    await self._save_held()
+                if read_credits:
+                    self._credits = await self._store.credits()
+                    for owner, change in self._open.credits.items():
+                        _add_credit(self._credits, owner, change)
+            except StoreError as error:
+                if self._unsaved is not None:
+                    self._report(error)
+
+    async def _save_held(self) -> None:
+        if self._unsaved is not None:
+            await self._store.add_usage(self._unsaved)
+            self._unsaved = None
+            self._report(None)
+
+    def _report(self, error: StoreError | None) -> None:
+        if error and not self.failing:
+            log.error("usage cannot be saved, and is held in memory", problem=str(error))
+        elif self.failing and not error:
+            log.info("usage is being saved again")
+        self.failing = error is not None
+
+
+def _add_credit(credits: dict[str, Credit], owner: str, change: Credit) -> None:
+    credit = credits.setdefault(owner, Credit())
+    credit.earned += change.earned
+    credit.spent += change.spent

@@ -1,0 +1,66 @@
+"""Prometheus metrics. Every label has a bounded set of values."""
+
+from collections.abc import Callable
+from typing import Final
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+
+from tokenferry.relay.store.usage import Row
+
+#: Strangers choose model names, so any after these many are counted as "other".
+_MOST_MODELS: Final = 100
+_SECONDS: Final = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._models: set[str] = set()
+        self._requests = Counter(
+            "tokenferry_requests", "Requests that ended.", ("dialect", "outcome"), registry=registry
+        )
+        self._tokens = Counter(
+            "tokenferry_tokens", "Tokens read and written.", ("model", "kind"), registry=registry
+        )
+        self._retries = Counter(
+            "tokenferry_retries", "Attempts after the first.", registry=registry
+        )
+        self._queue, self._first, self._total = (
+            Histogram(f"tokenferry_{name}_seconds", about, buckets=_SECONDS, registry=registry)
+            for name, about in (
+                ("queue", "Time spent waiting for a slot."),
+                ("first_token", "Time from arrival to the first token."),
+                ("request", "Time from arrival to the end."),
+            )
+        )
+
+    def watch(self, name: str, about: str, value: Callable[[], float]) -> None:
+        Gauge(f"tokenferry_{name}", about, registry=self._registry).set_function(value)
+
+    def observe(self, row: Row) -> None:
+        self._requests.labels(row.dialect, row.outcome).inc()
+        if not row.attempts:
+            return
+        if len(self._models) < _MOST_MODELS:
+            self._models.add(row.model)
+        model = row.model if row.model in self._models else "other"
+        for kind, count in (("input", row.input), ("output", row.output), ("cached", row.cached)):
+            if count:
+                self._tokens.labels(model, kind).inc(count)
+        if row.attempts > 1:
+            self._retries.inc(row.attempts - 1)
+        self._queue.observe(row.queue_ms / 1000)
+        self._total.observe(row.total_ms / 1000)
+        if row.first_token_ms:
+            self._first.observe(row.first_token_ms / 1000)
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
