@@ -27,15 +27,17 @@ def ended(process):
         return True
 
 
-@pytest.mark.parametrize("signals", [1, 2])
-async def test_one_signal_drains_and_a_second_stops(stack, signals):
+@pytest.mark.parametrize(("first", "signals"), [("SIGTERM", 1), ("SIGHUP", 1), ("SIGTERM", 2)])
+async def test_one_signal_drains_and_a_second_stops(stack, first, signals):
     hold, relay = Hold(), await stack.relay(model_grace=0)
     engine = await stack.engine(script=[Say("a"), hold, Say("b"), End()])
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     with started("worker", relay.url, "--engine", engine.url) as worker:
+        signal.signal(signal.SIGHUP, inherited)
         await until(lambda: offered(relay))
         body = chat_body(stream=True)
         async with relay.http.stream("POST", "/v1/chat/completions", json=body) as reply:
-            worker.popen.terminate()
+            worker.popen.send_signal(signal.Signals[first])
             await until(lambda: not offered(relay))
             assert worker.popen.poll() is None
             if signals == 2:

@@ -79,8 +79,21 @@ async def test_a_frozen_engine_is_replaced(stack, screen, clock):
     first = (await ask(relay, "a"))["pid"]
     os.kill(first, signal.SIGSTOP)
     await hurried(clock, lambda: not offered(relay)["a"].loaded)
-    await screen.shows("The engine of a failed: it was not ready for 60 s")
+    await screen.shows("The engine of a failed: it stopped answering")
     assert gone(first) and (await ask(relay, "a"))["pid"] != first
+
+
+async def test_an_engine_that_is_deaf_while_it_works_is_spared(stack, clock, tmp_path):
+    relay, worker = await running(stack, toy("a", f"answer_after={tmp_path}/go"))
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(ask, relay, "a")
+        await until(lambda: offered(relay)["a"].loaded)
+        child, began = worker.stations[0].child, trio.current_time()
+        os.kill(child.pid, signal.SIGSTOP)
+        await hurried(clock, lambda: trio.current_time() > began + 120)
+        os.kill(child.pid, signal.SIGCONT)
+        (tmp_path / "go").touch()
+    assert worker.stations[0].child is child
 
 
 async def test_a_failed_start_is_shown_to_the_owner_only(stack, screen, clock, tmp_path):

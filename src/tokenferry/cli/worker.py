@@ -1,5 +1,7 @@
 """`tokenferry worker`, `pause` and `resume`."""
 
+import signal
+import sys
 from pathlib import Path
 
 import trio
@@ -24,12 +26,21 @@ async def _run(settings: WorkerSettings) -> None:
     worker.set_paused(is_paused(settings.pause_file))
     async with trio.open_nursery() as nursery:
         await nursery.start(watch_signals, worker.drain, worker.hurry)
+        nursery.start_soon(_drain_on_hangup, worker)
         nursery.start_soon(collect_garbage, lambda: worker.busy)
         nursery.start_soon(follow_pause_file, worker)
         if not settings.quiet:
             nursery.start_soon(report_activity, worker)
         await worker.run()
         nursery.cancel_scope.cancel()
+
+
+async def _drain_on_hangup(worker: Worker) -> None:
+    """A closed terminal cuts no answer, and under systemd a reload is a gentle restart."""
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        with trio.open_signal_receiver(signal.SIGHUP) as signals:
+            async for _ in signals:
+                worker.drain()
 
 
 @with_settings(WorkerSettings, flags_of=PauseSettings)

@@ -33,6 +33,8 @@ _STARTING_LOOK_SECONDS: Final = 0.2
 _LOOK_SECONDS: Final = 5.0
 #: A process that lives but has not answered for this long is frozen.
 _FROZEN_SECONDS: Final = 60.0
+#: Some engines answer no question while they write a reply.
+_FROZEN_BUSY_SECONDS: Final = 900.0
 #: Long enough for the relay to refill a slot, so that a queue's gaps do not look like its end.
 _LINGER_SECONDS: Final = 0.25
 #: A socket breaks a moment before its process is known to be dead.
@@ -70,7 +72,7 @@ class Supervisor(Station):
         self._refusing_until = -math.inf
         self._stopped = trio.Event()
         self._stopped.set()
-        self._kind = "" if settings.kind == "auto" else settings.kind
+        self._kind: str = "command" if settings.kind == "auto" else settings.kind
         self._found = Discovery(1, [Model(launch.model, ASSUMED | {"count"})])
         self.publish()
 
@@ -78,7 +80,7 @@ class Supervisor(Station):
         """What was discovered stays on offer after the engine stops, as not loaded."""
         assert self._found
         model = structs.replace(self._found.models[0], loaded=self._ready_at < math.inf)
-        self._set_offer(self._kind or "command", self._found.slots, {self.launch.model: model})
+        self._set_offer(self._kind, self._found.slots, {self.launch.model: model})
 
     @contextlib.asynccontextmanager
     async def use(self, name: str, *, slot: bool) -> AsyncIterator[tuple[Engine, Model]]:
@@ -202,25 +204,35 @@ class Supervisor(Station):
     async def _observe(self, client: httpx2.AsyncClient) -> NoReturn:
         """Wait until it is ready, and from then on keep its offer current."""
         problem, allowed = "it did not answer", self.launch.start_timeout
-        with trio.move_on_after(allowed) as patience:
-            while True:
-                try:
-                    self._found = self._only_ours(await self._look(client))
-                except KeyRefused:
-                    raise _Broken("it wants a key, or another one: set `engine_key`") from None
-                except Unreachable as error:
-                    problem = str(error)
-                    await trio.sleep(_STARTING_LOOK_SECONDS)
-                    continue
-                assert self._engine
-                self._kind, allowed = self._engine.kind, _FROZEN_SECONDS
-                patience.relative_deadline = allowed
-                self._ready_at = min(self._ready_at, trio.current_time())
-                self.publish()
-                self._changed()
-                problem = "it did not answer"
-                await trio.sleep(_LOOK_SECONDS)
-        raise _Broken(f"it was not ready for {allowed:g} s ({problem})")
+        with trio.move_on_after(allowed) as starting:
+            while problem := await self._refresh(client):  # noqa: ASYNC110
+                await trio.sleep(_STARTING_LOOK_SECONDS)
+        if starting.cancelled_caught:
+            raise _Broken(f"it was not ready for {allowed:g} s ({problem})")
+        answered = trio.current_time()
+        while True:
+            await trio.sleep(_LOOK_SECONDS)
+            problem, now = await self._refresh(client), trio.current_time()
+            if not problem:
+                answered = now
+            unused = 0 if self._inside else now - max(answered, self._last_used)
+            if unused > _FROZEN_SECONDS or now - answered > _FROZEN_BUSY_SECONDS:
+                raise _Broken(f"it stopped answering ({problem})")
+
+    async def _refresh(self, client: httpx2.AsyncClient) -> str:
+        """One look. Returns why the engine is not ready, or nothing if it is."""
+        try:
+            self._found = self._only_ours(await self._look(client))
+        except KeyRefused:
+            raise _Broken("it wants a key, or another one: set `engine_key`") from None
+        except Unreachable as error:
+            return str(error)
+        assert self._engine
+        self._kind = self._engine.kind
+        self._ready_at = min(self._ready_at, trio.current_time())
+        self.publish()
+        self._changed()
+        return ""
 
     def _only_ours(self, found: Discovery) -> Discovery:
         if not found.models:
