@@ -292,3 +292,30 @@ async def test_an_idle_socket_is_kept_while_it_answers(stack, clock):
         assert relay.core.fleet.workers
         await pass_time(clock, 20)
         await until(lambda: not relay.core.fleet.workers)
+
+
+async def test_a_socket_that_answers_not_even_a_fence_is_dropped(stack, clock):
+    relay = await stack.relay(model_grace=0)
+
+    async def ask():
+        assert (await relay.chat()).json()["error"]["code"] == "worker_lost"
+
+    async with dial(relay) as socket, trio.open_nursery() as nursery:
+        await socket.send_message(GOOD)
+        await until(lambda: relay.core.fleet.workers)
+        nursery.start_soon(ask)
+        paths = [json.loads(await socket.get_message())["path"] for _ in range(2)]
+        assert paths == ["/api/chat", "/api/show"]
+        await pass_time(clock, 290)
+        assert relay.core.fleet.workers
+        await pass_time(clock, 50)
+    assert not relay.core.fleet.workers
+
+
+async def test_revoking_its_key_ends_its_sockets(stack, volunteers):
+    relay, engine = await stack.relay(open=False), await stack.engine("ollama")
+    data = ["--data", relay.core.settings.data]
+    key = run("key", "add", "ada", "--role", "worker", *data).stdout.strip()
+    await volunteers(relay, engine, url=f"{relay.url}/k/{key}", sockets=2)
+    await in_thread(run, "key", "revoke", "ada", *data)
+    await until(lambda: not relay.core.fleet.workers)
