@@ -74,7 +74,9 @@ def main(
         The soak's length.
     """
     raise_file_limit()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the children end too
+    # asyncio turns SIGINT into a cancellation, which ends the children too.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     gc.freeze()
     gc.disable()  # a collection in mid-trial would be taken for a contender's delay
     options, broken = Options(peers, quick, minutes), []
@@ -87,16 +89,16 @@ def main(
             broken.append(row.name)
             continue
         result = {"setting": setting, "quick": quick, "runs": runs}
+        archive.save(row.name, result)
         console.print(f"{report.heading(row, result)} [{time.monotonic() - began:.0f} s]")
         _show(report.figures(runs))
         for note in report.notes(runs):
             console.print(f"  {note}")
         _show(report.verdicts(row, runs))
-        archive.save(row.name, result)
     console.print(f"Tables, a chart and the programs' logs are in {RESULTS}")
     if broken:
         console.print(f"Could not be measured: {', '.join(broken)}", style="red")
-    return bool(broken)
+    return 1 if broken else 0
 
 
 if __name__ == "__main__":

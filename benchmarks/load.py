@@ -193,7 +193,7 @@ def main(
     load, began = Load(target, headers, api, body, requests, seconds, timeout), time.monotonic()
     tally = uvloop.run(load.run(streams or (None if rate else 1), rate))
     _report(tally, time.monotonic() - began)
-    return bool(tally.errors)
+    return 1 if tally.errors else 0
 
 
 if __name__ == "__main__":

@@ -19,8 +19,9 @@ from benchmarks.rows.row import (
     losses,
 )
 
-_OPENING_AT_ONCE = 100
-_OPENING_SECONDS = 90
+_OPENING_AT_ONCE = 250
+_OPENING_SECONDS = 45
+_CLOSING_SECONDS = 20
 
 
 async def _hold(rig: Rig, streams: int, seconds: float) -> Figures:
@@ -33,7 +34,7 @@ async def _hold(rig: Rig, streams: int, seconds: float) -> Figures:
     began = time.monotonic()
     while (len(tasks) < streams or opening) and time.monotonic() - began < _OPENING_SECONDS:
         while len(tasks) < streams and len(opening) < _OPENING_AT_ONCE:
-            reply, task = client.start(request, _OPENING_SECONDS + seconds + 30)
+            reply, task = client.start(request, _OPENING_SECONDS + seconds + _CLOSING_SECONDS)
             opening.append(reply)
             tasks.append(task)
         await asyncio.sleep(0.01)
@@ -47,7 +48,12 @@ async def _hold(rig: Rig, streams: int, seconds: float) -> Figures:
     grown = {part: memory(pid) - before[part] for part, pid in rig.parts.items()}
     median, p99 = quantiles(client.delays, 0.5, 0.99)
 
-    await rig.ask_engine("/finish")
+    deadline = time.monotonic() + _CLOSING_SECONDS
+    while (running := [task for task in tasks if not task.done()]) and time.monotonic() < deadline:
+        await rig.ask_engine("/finish")  # again, for any stream that was still on its way
+        await asyncio.wait(running, timeout=1)
+    for task in running:
+        task.cancel()
     await asyncio.wait(tasks)
     sent = (await rig.ask_engine())["tokens"] - sent_before
     figures = {
