@@ -14,8 +14,8 @@ from tokenferry.link.frames import Start, engine_headers
 from tokenferry.runtime.logs import describe, log
 from tokenferry.turn.events import ArgumentsDelta, CallStart, Done, Dropped, Failed, Usage
 from tokenferry.turn.failure import Failure, Fault, Kind, too_long, uncarried
-from tokenferry.turn.models import THINKING, Model
-from tokenferry.turn.request import Request
+from tokenferry.turn.models import THINKING, TOOLS, VISION, Model
+from tokenferry.turn.request import Image, Request
 from tokenferry.worker import prefill, streaming
 from tokenferry.worker.engines.base import Engine, Incoming, Outgoing
 from tokenferry.worker.engines.endpoint import Unreachable
@@ -91,6 +91,7 @@ class Job:
         if request.operation == "count" and (tokens := await engine.count(request)) is not None:
             self._sender.put(Done(usage=Usage(tokens)))
             return
+        _check_abilities(request, model)
         if request.thinking and not (self._can_think and THINKING in model.abilities):
             request.dropped += ["thinking"] if request.thinking.enabled else []
             request.thinking = None
@@ -188,6 +189,16 @@ class Job:
             advice = "; the worker's owner can raise the limit with --context"
             return too_long(None, model.context, advice)
         return failure
+
+
+def _check_abilities(request: Request, model: Model) -> None:
+    """The relay may have gone by an older offer, and engines ignore what their model lacks."""
+    if request.operation != "generate":
+        return
+    if TOOLS not in model.abilities and request.offered_tools():
+        raise uncarried("tools", "the model does not support them")
+    if VISION not in model.abilities and any(type(part) is Image for part in request.parts()):
+        raise uncarried("images", "the model does not support them")
 
 
 class _AskAgain(Exception):
