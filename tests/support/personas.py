@@ -173,6 +173,30 @@ class Gemini(Bare):
         return None
 
 
+class Mlx(Bare):
+    """It names no model and has no chat template, so its worker must be told both."""
+
+    streams = {"/v1/completions": "mlx.newest"}
+
+    def reply(self, received):
+        if received.path == "/v1/tokenize":  # its body is raw text
+            return 200, list(received.raw)
+        return super().reply(received)
+
+    def status(self):
+        return {"Status": 0, "Progress": 100, "ContextLength": self.context, "Memory": 1000}
+
+    def route(self, path, body):
+        return {"/v1/status": self.status(), "/v1/models": {"Success": True}}.get(path)
+
+
+class EarlyMlx(Mlx):
+    streams = {"/v1/completions": "mlx.early"}
+
+    def status(self):
+        return {"status": 0, "progress": 100}
+
+
 PERSONAS = {
     "bare": Bare,
     "openai": OpenAi,
@@ -183,4 +207,6 @@ PERSONAS = {
     "ollama": Ollama,
     "anthropic": Anthropic,
     "gemini": Gemini,
+    "mlx": Mlx,
+    "mlx-early": EarlyMlx,
 }

@@ -137,6 +137,35 @@ def _create(server: Server, name: str, source: str, **more: Any) -> None:
             raise RuntimeError(f"Ollama could not import {name}: {reply.text}")
 
 
+def add_long_model(server: Server, name: str, context: int, layers: int) -> None:
+    """SmolLM2 with a longer context, and only its first layers so that it reads quickly."""
+    source = weights("smol")
+    data = (source / "model.safetensors").read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    index, tensors = {}, bytearray()
+    for key, entry in json.loads(data[8:start]).items():
+        parts = key.split(".")
+        if "data_offsets" in entry and (parts[1] != "layers" or int(parts[2]) < layers):
+            begin, end = entry["data_offsets"]
+            index[key] = entry | {"data_offsets": [len(tensors), len(tensors) + end - begin]}
+            tensors += data[start + begin : start + end]
+    head = json.dumps(index).encode()
+    config = json.loads((source / "config.json").read_bytes())
+    config |= {"max_position_embeddings": context, "num_hidden_layers": layers}
+    contents = {path.name: path.read_bytes() for path in source.glob("*.json")} | {
+        "config.json": json.dumps(config).encode(),
+        "model.safetensors": len(head).to_bytes(8, "little") + head + tensors,
+    }
+    files = {path: f"sha256:{hashlib.sha256(each).hexdigest()}" for path, each in contents.items()}
+    with httpx2.Client(base_url=server.url, timeout=None, trust_env=False) as client:
+        for path, digest in files.items():
+            client.post(f"/api/blobs/{digest}", content=contents[path]).raise_for_status()
+        body = {"model": name, "files": files, "template": OPEN_TEMPLATE, "quantize": "q8_0"}
+        parameters = {"num_thread": 1, "num_predict": 8}
+        reply = client.post("/api/create", json=body | {"parameters": parameters, "stream": False})
+        assert reply.is_success, reply.text
+
+
 def _store(*names: str) -> Path:
     """An Ollama store that holds these models. Its name changes with the template."""
     recipes = {

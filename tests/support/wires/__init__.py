@@ -1,6 +1,6 @@
 """What each kind of engine sends, written without any of the product's code."""
 
-from tests.support.wires import anthropic, gemini, ollama, openai, responses
+from tests.support.wires import anthropic, gemini, mlx, ollama, openai, responses
 from tests.support.wires.steps import Call, End, Say, Step, Think, Wire
 
 __all__ = ["WIRES", "Call", "End", "Say", "Step", "Think", "Wire"]
@@ -15,4 +15,6 @@ WIRES: dict[str, type[Wire]] = {
     "anthropic.count": anthropic.Count,
     "gemini.generate": gemini.Generate,
     "gemini.count": gemini.Count,
+    "mlx.newest": mlx.Newest,
+    "mlx.early": mlx.Early,
 }
