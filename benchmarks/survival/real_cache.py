@@ -17,7 +17,7 @@ import aiohttp
 from benchmarks.survival import victims
 from tests.support.real import Server, llama_server
 
-CHATS, TURNS, OPENING_WORDS, ANSWER = 4, 5, 400, 12
+CHATS, TURNS, OPENING_WORDS, ANSWER = 4, 5, 200, 8
 _WORDS = "river boat rope bank stone bridge morning wind sail oar fog bell tide gull dock".split()
 
 

@@ -4,7 +4,7 @@ import bisect
 from typing import Final
 
 from tokenferry.scheduler.engines import Seat, Traits
-from tokenferry.scheduler.fairness import FairQueue, Ledger, Turn
+from tokenferry.scheduler.fairness import FairQueue, Ledger
 from tokenferry.scheduler.tickets import Demand, Ticket
 
 #: Free seats are ranked for a request of this size; the best few are then costed for the real one.
@@ -32,6 +32,8 @@ class Pool:
         #: Grants to proven seats that must pass before an unproven one is chosen over them again.
         self.probation_debt = 0.0
         self._matches: dict[Demand, list[Traits]] = {}
+        #: The queues that each lane may serve. Good until a lane or a queue changes.
+        self._served: dict[Traits | None, list[tuple[frozenset[int], FairQueue]]] = {}
 
     def file(self, seat: Seat) -> bool:
         """Bring a seat's place up to date. Return whether it changed lanes."""
@@ -41,6 +43,7 @@ class Pool:
             self.seats[seat.id], seat.traits = seat, traits
             self.lanes.setdefault(traits, Lane()).engine_ids.add(seat.engine.id)
             self._matches.clear()
+            self._served.clear()
         self.rerank(seat)
         return moved
 
@@ -66,6 +69,7 @@ class Pool:
         del self.seats[seat.id]
         seat.traits = seat.rank = None
         self._matches.clear()
+        self._served.clear()
 
     def matches(self, demand: Demand) -> list[Traits]:
         """The lanes that may serve a demand.
@@ -104,17 +108,22 @@ class Pool:
         return [seat for seat in seats if seat.engine.id not in demand.avoid]
 
     def next_for(self, seat: Seat) -> Ticket | None:
-        best: tuple[Turn, Ticket] | None = None
-        for demand, queue in self.queues.items():
-            if seat.traits in self.matches(demand) and seat.engine.id not in demand.avoid:
-                head = queue.head()
-                if best is None or head[0] < best[0]:
-                    best = head
-        return best[1] if best else None
+        if (served := self._served.get(seat.traits)) is None:
+            served = self._served[seat.traits] = [
+                (demand.avoid, queue)
+                for demand, queue in self.queues.items()
+                if seat.traits in self.matches(demand)
+            ]
+        engine_id = seat.engine.id
+        heads = [queue.head() for avoid, queue in served if engine_id not in avoid]
+        return min(heads)[1] if heads else None
 
     def enqueue(self, ticket: Ticket) -> None:
         account = self.ledger.active[ticket.caller]
-        self.queues.setdefault(ticket.demand, FairQueue()).add(ticket, account)
+        if (queue := self.queues.get(ticket.demand)) is None:
+            queue = self.queues[ticket.demand] = FairQueue()
+            self._served.clear()
+        queue.add(ticket, account)
         ticket.waiting = True
         account.waiting += 1
         self.waiting += 1
@@ -124,6 +133,7 @@ class Pool:
         queue.remove(ticket)
         if not queue:
             del self.queues[ticket.demand]
+            self._served.clear()
         ticket.waiting = False
         self.ledger.active[ticket.caller].waiting -= 1
         self.waiting -= 1
