@@ -10,7 +10,6 @@ from typing import Any
 import psutil
 
 from benchmarks import chart, report
-from benchmarks.ours import has_limits
 from benchmarks.peers import VERSIONS
 from benchmarks.processes import RESULTS, ROOT
 from benchmarks.rows import ROWS
@@ -26,8 +25,7 @@ def setting() -> str:
         f"{time.strftime('%Y-%m-%d %H:%M UTC', time.gmtime())}, commit {commit or 'unknown'}; "
         f"{os.cpu_count()} {platform.machine()} cores, "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB; "
-        f"Python {platform.python_version()}, {peers}; "
-        f"keys on, limits {'on' if has_limits() else 'OFF'}"
+        f"Python {platform.python_version()}, {peers}"
     )
 
 

@@ -24,7 +24,7 @@ def _bars(axes: Axes, row: Row, runs: list[Run]) -> None:
         axes.plot([min(totals), max(totals)], [line, line], color="black", linewidth=1)
         axes.text(max(end, *totals, 0), line, f" {number(end)}", va="center", fontsize=8)
     axes.invert_yaxis()
-    axes.margins(x=0.15)
+    axes.set_xlim(right=axes.get_xlim()[1] * 1.15)
 
 
 def _series(axes: Axes, row: Row, runs: list[Run]) -> None:

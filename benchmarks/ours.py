@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.processes import ROOT, environment, fetch
+from benchmarks.processes import environment, fetch
 from benchmarks.rig import Rig
 from tests.support.programs import run
 from tests.support.real import free_port
@@ -19,12 +19,6 @@ _LIMITS = "--concurrent 100000 --requests-per-minute 10000000 --tokens-per-day 1
 
 
 @functools.cache
-def has_limits() -> bool:
-    """False for a tree on PYTHONPATH whose keys have none. The results say so."""
-    return _LIMITS.split()[0] in run([*COMMAND, "key", "add", "--help"], environment(ROOT))
-
-
-@functools.cache
 def _keys() -> tuple[tempfile.TemporaryDirectory[str], dict[str, str]]:
     """A data folder for every trial to copy, and its secrets by role."""
     data = tempfile.TemporaryDirectory(prefix="bench-keys-")
@@ -33,8 +27,7 @@ def _keys() -> tuple[tempfile.TemporaryDirectory[str], dict[str, str]]:
         argv = [*COMMAND, "key", "add", role, "--role", role, "--data", data.name, *flags]
         return run(argv, environment(Path(data.name))).strip()
 
-    limits = _LIMITS.split() if has_limits() else []
-    return data, {"client": add("client", *limits), "worker": add("worker")}
+    return data, {"client": add("client", *_LIMITS.split()), "worker": add("worker")}
 
 
 def worker_key() -> str:
