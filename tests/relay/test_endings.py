@@ -187,7 +187,7 @@ async def test_nothing_is_left_after_a_thousand_mixed_endings(stack):
     assert (relay.core.flights, relay.core.budget.held) == ({}, 0)
     assert len(relay.core.connections.open) == 1
     gc.collect()
-    jobs = [o for o in gc.get_objects() if type(o) is Job and o._fleet is relay.core.fleet]
+    jobs = [o for o in gc.get_objects() if isinstance(o, Job) and o._fleet is relay.core.fleet]
     outboxes = [link._end.outbox for link in worker.core.links]
     senders = [o for o in gc.get_objects() if type(o) is Sender and o._outbox in outboxes]
-    assert (jobs, senders[1:]) == ([], [])  # and so are the channels, which only they hold
+    assert (jobs, senders) == ([], [])  # and so are the channels, which only they hold

@@ -1,6 +1,7 @@
 """Each fault of hypercorn and Quart-Trio that relay/server/ guards against."""
 
 import itertools
+import json
 import random
 import struct
 
@@ -171,3 +172,27 @@ async def test_it_refuses_before_it_runs_out_of_files(stack):
     relay, _ = await stack.simple()
     relay.core.max_connections = 1
     assert (await relay.chat()).status_code == 503
+
+
+async def test_a_lasting_crowd_is_refused_unread_and_a_burst_is_not(stack, monkeypatch):
+    relay, _ = await stack.simple(worker={"slots": 64})
+    shedder = relay.core.connections.shedder
+    clients = [await RawClient.open(relay, b"") for _ in range(40)]
+    await until(lambda: len(relay.core.connections.open) == 41)
+
+    async def all_at_once(request):
+        for client in clients:
+            client.data.clear()
+            client.stream.socket._sock.send(request)
+        return [await client.read_until(b"}") for client in clients]
+
+    request = http_request(chat_body(max_tokens=9), "/v1/messages")
+    assert {reply[9:12] for reply in await all_at_once(request)} == {b"200"}
+    await until(lambda: not relay.core.flights)
+    monkeypatch.setattr(shedder, "shedding", True)
+    refused = [reply for reply in await all_at_once(request) if reply[9:12] == b"503"]
+    assert 0 < len(refused) == shedder.refused < 40
+    assert json.loads(body_of(refused[0]))["type"] == "error"
+    await until(lambda: not relay.core.flights)
+    health = await all_at_once(http_request(path="/healthz", method="GET"))
+    assert {reply[9:12] for reply in health} == {b"200"}

@@ -85,8 +85,11 @@ class RawWorker:
         self.closed = False
 
     async def send(self, *said):
+        await self.send_raw(frames.encode(said))
+
+    async def send_raw(self, message):
         with suppress(trio_websocket.ConnectionClosed):
-            await self.socket.send_message(frames.encode(said))
+            await self.socket.send_message(message)
 
     async def tell(self, start, *events):
         await self.send(Events(start.stream, list(events)))

@@ -63,6 +63,14 @@ class RunningRelay:
         self.url = server.urls[0]
         self.port = int(self.url.rpartition(":")[2])
         self.kill = scope.cancel
+        self.closed = trio.Event()
+
+    async def close(self):
+        """Drain it, and wait until another may have its data."""
+        self.server.stopping.set()
+        await self.server.stopped.wait()
+        self.kill()
+        await self.closed.wait()
 
     async def chat(self, model="m", *, headers=None, **more):
         return await self.http.post(
@@ -118,14 +126,22 @@ class Wiretap:
 
 
 class Stack:
-    def __init__(self, nursery, folder):
-        self.nursery, self.folder = nursery, folder
+    def __init__(self, nursery, folder, **shared):
+        """`shared` are settings for each of its relays."""
+        self.nursery, self.folder, self._shared = nursery, folder, shared
         self._relays = 0
 
     async def relay(self, **settings):
         self._relays += 1
         data = str(self.folder / f"relay{self._relays}")
-        settings = {"bind": "127.0.0.1:0", "data": data, "open": True, "trust_all_workers": True, **settings}
+        settings = {
+            "bind": "127.0.0.1:0",
+            "data": data,
+            "open": True,
+            "trust_all_workers": True,
+            **self._shared,
+            **settings,
+        }
 
         async def run(task_status):
             with trio.CancelScope() as scope:
@@ -139,8 +155,9 @@ class Stack:
                         limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
                     ) as http,
                 ):
-                    task_status.started(RunningRelay(server, scope, http))
+                    task_status.started(running := RunningRelay(server, scope, http))
                     await trio.sleep_forever()
+            running.closed.set()
 
         return await self.nursery.start(run)
 
@@ -164,7 +181,11 @@ class Stack:
         self.nursery.start_soon(run)
         if wait:
             workers = relay.core.fleet.workers
-            await until(lambda: any(w.engines for id, w in workers.items() if id not in known))
+            await until(
+                lambda: any(
+                    w.engines for id, w in workers.items() if id not in known and not w.remote
+                )
+            )
         return worker
 
     async def wiretap(self, relay):

@@ -15,6 +15,11 @@ TOOLS = [{"type": "function", "function": {"name": "f"}}]
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "r", "schema": {"type": "object"}}}
 
 
+@pytest.fixture
+def stack(stack_on_each_store):
+    return stack_on_each_store
+
+
 async def hand_over(stack, first, second, send, *, kind="llama.cpp", **traits):
     """Kill the worker that is playing `first`, once a worker that plays `second` has joined."""
     relay = await stack.relay(model_grace=0.2)

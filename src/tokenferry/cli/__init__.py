@@ -22,6 +22,7 @@ app.command("tokenferry.cli.keys:keys", name="key", help="Manage the relay's key
 app.command("tokenferry.cli.invite:invite", name="invite", help="Make a link for volunteers.")
 app.command("tokenferry.cli.usage:usage", name="usage", help="Report what was used.")
 app.command("tokenferry.cli.status:status", name="status", help="Show a running relay's state.")
+app.command("tokenferry.cli.migrate:migrate", name="migrate", help="Copy a store into Valkey.")
 app.command("tokenferry.cli.deploy:deploy", name="deploy", help="Print nginx and systemd files.")
 app.command("tokenferry.cli.doctor:doctor", name="doctor", help="Check a deployment from outside.")
 

@@ -50,14 +50,12 @@ class RelayApp(QuartTrio):
         return await admission.admit(self, self.relay)
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        if scope["type"] == "lifespan":
-            if not hasattr(self, "relay"):
-                await receive()
-                advice = "serve this app with `hypercorn -k trio tokenferry.asgi:app`"
-                await send({"type": "lifespan.startup.failed", "message": advice})
-                return
-        else:
-            admission.tidy_path(scope)
+        if scope["type"] == "lifespan":  # our own hosting has none, so this is another server
+            await receive()
+            advice = "serve this app with `hypercorn -k trio tokenferry.asgi:app`"
+            await send({"type": "lifespan.startup.failed", "message": advice})
+            return
+        admission.tidy_path(scope)
         try:
             await super().__call__(scope, receive, send)
         finally:

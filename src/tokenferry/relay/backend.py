@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import secrets
 import time
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
@@ -15,7 +16,7 @@ from tokenferry.relay.orders import Order
 from tokenferry.relay.overview import Overview
 from tokenferry.relay.settings import RelaySettings, StoreSettings
 from tokenferry.relay.store.base import Store
-from tokenferry.relay.store.sqlite import open_sqlite
+from tokenferry.relay.store.sqlite import held_alone, open_sqlite
 from tokenferry.relay.store.usage import day_of
 
 if TYPE_CHECKING:
@@ -25,7 +26,8 @@ if TYPE_CHECKING:
 class Backend:
     """A relay on its own. The cluster overrides the rest."""
 
-    def __init__(self, store: Store, meter: Meter) -> None:
+    def __init__(self, store: Store, meter: Meter, relay_id: str) -> None:
+        self.relay_id = relay_id
         self.store = store
         self.meter = meter
 
@@ -41,6 +43,9 @@ class Backend:
     async def idle(self) -> None:
         """Return once no other relay's request is running on this one's workers."""
 
+    async def leave(self) -> None:
+        """The relay has drained and stopped serving."""
+
     async def others(self) -> list[Overview]:
         return []
 
@@ -53,10 +58,24 @@ class Backend:
 
 
 def open_store(settings: StoreSettings) -> contextlib.AbstractAsyncContextManager[Store]:
-    return open_sqlite(settings.data)
+    if not settings.valkey:
+        return open_sqlite(settings.data)
+    # Imported here and below so that a relay on its own does not carry coredis in memory.
+    from tokenferry.relay.cluster.store import open_valkey_store
+
+    return open_valkey_store(settings.valkey)
 
 
 @contextlib.asynccontextmanager
 async def open_backend(settings: RelaySettings) -> AsyncIterator[Backend]:
-    async with open_store(settings) as store:
-        yield Backend(store, Meter(await store.spent(day_of(time.time()))))
+    relay_id = secrets.token_hex(4)
+    if settings.valkey:
+        from tokenferry.relay.cluster.backend import Cluster
+        from tokenferry.relay.cluster.store import open_valkey_store
+
+        async with open_valkey_store(settings.valkey) as shared:
+            yield Cluster(shared, relay_id)
+    else:
+        with held_alone(settings.data):
+            async with open_sqlite(settings.data) as store:
+                yield Backend(store, Meter(await store.spent(day_of(time.time()))), relay_id)

@@ -1,6 +1,5 @@
 """A relay's parts, and its life from start to drain."""
 
-import secrets
 from typing import Final, NoReturn
 
 import trio
@@ -35,7 +34,7 @@ _REFRESH_SECONDS: Final = 0.5
 
 class Relay:
     def __init__(self, settings: RelaySettings, backend: Backend) -> None:
-        self.id = secrets.token_hex(4)
+        self.id = backend.relay_id
         self.settings = settings
         self.backend = backend
         self.store, self.meter = backend.store, backend.meter
@@ -63,6 +62,11 @@ class Relay:
             ("requests_in_flight", "Requests waiting or running.", lambda: len(self.flights)),
             ("requests_waiting", "Requests waiting for a slot.", lambda: self.fleet.waiting),
             ("workers", "Workers linked to this relay.", lambda: len(self.fleet.own_workers())),
+            (
+                "requests_shed",
+                "Requests refused unread, since the start.",
+                lambda: self.connections.shedder.refused,
+            ),
             ("held_bytes", "Bodies and replies held in memory.", lambda: self.budget.held),
         ):
             self.metrics.watch(name, about, value)

@@ -61,6 +61,9 @@ class Worker(ABC):
     def dismiss(self, reason: str, *, final: bool) -> None:
         """End the connection. After a final dismissal the worker should not dial again."""
 
+    def move_on(self) -> None:  # noqa: B027
+        """Ask it to dial again, and to keep this connection until its jobs have ended."""
+
     def tick(self) -> None:  # noqa: B027
         """Called once a second."""
 

@@ -5,6 +5,7 @@ import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Final
 
 import trio
 from hypercorn.app_wrappers import ASGIWrapper
@@ -13,12 +14,15 @@ from hypercorn.config import Config, Sockets
 from tokenferry.relay.app import RelayApp
 from tokenferry.relay.backend import open_backend
 from tokenferry.relay.core import Relay
+from tokenferry.relay.routes.errors import overload_body
 from tokenferry.relay.server.hosting import host, quiet_config
 from tokenferry.relay.settings import RelaySettings
 from tokenferry.runtime.addresses import parse_bind
 from tokenferry.runtime.logs import log
 from tokenferry.runtime.process import collect_garbage, watch_signals
 from tokenferry.runtime.settings import UsageError
+
+_LAST_SAVE_SECONDS: Final = 5.0
 
 
 @dataclass
@@ -53,6 +57,7 @@ async def serving(
     async with open_backend(settings) as backend:
         config, sockets = listening or listen(settings.bind)
         app.relay = relay = Relay(settings, backend)
+        relay.connections.shedder.body_for = overload_body
 
         async def drained() -> None:
             await stopping.wait()
@@ -60,7 +65,9 @@ async def serving(
 
         async def serve(task_status: trio.TaskStatus[list[str]]) -> None:
             await host(ASGIWrapper(app), config, sockets, relay.connections, drained, task_status)
-            await relay.books.save()
+            with trio.move_on_after(_LAST_SAVE_SECONDS):
+                await relay.books.save()
+                await backend.leave()
             stopped.set()
 
         async with trio.open_nursery() as nursery:

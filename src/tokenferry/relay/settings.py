@@ -11,13 +11,16 @@ from tokenferry.runtime.settings import about
 
 MIB: Final = 2**20
 #: The settings that SIGHUP cannot change.
-FIXED_AT_START: Final = ("bind", "data")
+FIXED_AT_START: Final = ("bind", "data", "valkey")
 
 
 class StoreSettings(Struct, kw_only=True):
     data: Annotated[str, about("The folder for keys and usage.", min_length=1)] = (
         platformdirs.user_data_dir("tokenferry")
     )
+    valkey: Annotated[
+        str | None, about("A Valkey URL, in place of --data. Relays that share one act as one.")
+    ] = None
 
 
 class RelaySettings(StoreSettings, kw_only=True):

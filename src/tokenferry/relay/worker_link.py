@@ -12,6 +12,7 @@ from tokenferry.link.frames import (
     Events,
     Farewell,
     Hello,
+    Leaving,
     Offers,
     ProtocolError,
     Received,
@@ -133,6 +134,9 @@ class LinkedWorker(Worker):
         self._farewell = self._farewell or Farewell(reason, final)
         self._fleet.offer(self, [])
         self._scope.cancel()
+
+    def move_on(self) -> None:
+        self._end.outbox.put(Leaving())
 
     def tick(self) -> None:
         self._waste = max(self._waste - self._most_waste // _WASTE_SECONDS, 0)

@@ -24,6 +24,7 @@ class Lane:
 class Pool:
     def __init__(self) -> None:
         self.seats: dict[int, Seat] = {}
+        self._by_engine: dict[int, Seat] = {}
         self.lanes: dict[Traits, Lane] = {}
         self.queues: dict[Demand, FairQueue] = {}
         self.ledger = Ledger()
@@ -40,7 +41,8 @@ class Pool:
         traits = seat.current_traits()
         if moved := traits != seat.traits:
             self.unfile(seat)
-            self.seats[seat.id], seat.traits = seat, traits
+            self.seats[seat.id] = self._by_engine[seat.engine.id] = seat
+            seat.traits = traits
             self.lanes.setdefault(traits, Lane()).engine_ids.add(seat.engine.id)
             self._matches.clear()
             self._served.clear()
@@ -66,7 +68,7 @@ class Pool:
         lane.engine_ids.remove(seat.engine.id)
         if not lane.engine_ids:
             del self.lanes[seat.traits]
-        del self.seats[seat.id]
+        del self.seats[seat.id], self._by_engine[seat.engine.id]
         seat.traits = seat.rank = None
         self._matches.clear()
         self._served.clear()
@@ -78,6 +80,9 @@ class Pool:
         size is an estimate, so the engine has the last word, and a fleet in which every engine has
         been failing must still be tried.
         """
+        if demand.engine is not None:
+            seat = self._by_engine.get(demand.engine)
+            return [seat.traits] if seat and seat.traits else []
         if (known := self._matches.get(demand)) is not None:
             return known
         able = [
@@ -96,6 +101,9 @@ class Pool:
 
     def free_seats(self, demand: Demand, favourites: dict[int, int]) -> list[Seat]:
         """The free seats worth costing: each lane's best, and those that know the prompt."""
+        if demand.engine is not None:
+            chosen = self._by_engine.get(demand.engine)
+            return [chosen] if chosen and chosen.rank else []
         matches = self.matches(demand)
         seats = [
             self.seats[seat_id]
@@ -112,10 +120,12 @@ class Pool:
             served = self._served[seat.traits] = [
                 (demand.avoid, queue)
                 for demand, queue in self.queues.items()
-                if seat.traits in self.matches(demand)
+                if demand.engine is None and seat.traits in self.matches(demand)
             ]
         engine_id = seat.engine.id
         heads = [queue.head() for avoid, queue in served if engine_id not in avoid]
+        if own := self.queues.get(Demand(seat.key, engine=engine_id)):
+            heads.append(own.head())
         return min(heads)[1] if heads else None
 
     def enqueue(self, ticket: Ticket) -> None:

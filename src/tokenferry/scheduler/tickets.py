@@ -14,6 +14,8 @@ class Demand(NamedTuple):
     context: int = 0
     trusted_only: bool = False
     avoid: frozenset[int] = frozenset()  # engine ids
+    #: Another relay has chosen this engine, and asks for nothing but a slot on it.
+    engine: int | None = None
 
     @staticmethod
     def context_class(tokens: int) -> int:

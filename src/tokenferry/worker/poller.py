@@ -7,9 +7,12 @@ that are ready, and a job's own task sleeps from its first token to its last.
 import selectors
 import socket
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Final, NoReturn
 
 import trio
+
+#: After so many sockets the link's writer gets a turn, so the relay works while the rest are read.
+_BATCH: Final = 48
 
 
 class Poller:
@@ -22,9 +25,14 @@ class Poller:
         with self._selector:
             while self._fileno:
                 await trio.lowlevel.wait_readable(self._fileno())
-                for key, _ in self._selector.select(0):
-                    key.data()
+                await self._read_ready()
             await trio.sleep_forever()
+
+    async def _read_ready(self) -> None:
+        for count, (key, _) in enumerate(self._selector.select(0), 1):
+            key.data()
+            if count % _BATCH == 0:
+                await trio.lowlevel.checkpoint()
 
     async def pump(self, sock: socket.socket, read: Callable[[], bool]) -> None:
         """Call `read` whenever `sock` is readable, until it returns False or raises."""
@@ -38,7 +46,7 @@ class Poller:
 
         def on_readable() -> None:
             try:
-                if read():
+                if stopped.is_set() or read():
                     return
             except Exception as error:
                 errors.append(error)
@@ -51,5 +59,6 @@ class Poller:
         finally:
             if not stopped.is_set() and self._selector.get_map() is not None:
                 self._selector.unregister(sock)
+            stopped.set()
         if errors:
             raise errors.pop()

@@ -48,6 +48,7 @@ class Allowance:
         self.entered = False
         self.reserved = 0
         self.used = 0
+        self._left = False
 
     def __enter__(self) -> Self:
         return self
@@ -55,7 +56,18 @@ class Allowance:
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._meter.leave(self)
+        self._leave()
+
+    def _leave(self) -> None:
+        if not self._left:
+            self._left = True
+            self._meter.leave(self)
+
+    async def settle(self, used: int) -> None:
+        """Leave before the reply's last byte, as the client may ask again the moment it has it."""
+        self.used = used
+        self._leave()
+        await self._meter.settle(self.caller.id)
 
     async def enter(self) -> None:
         """Count the request, before its body is read."""
@@ -129,6 +141,9 @@ class Meter:
             counts[id] -= amount
             if not counts[id]:
                 del counts[id]
+
+    async def settle(self, caller: str) -> None:
+        """Return once every relay would count the caller's requests as this one does."""
 
     def _today(self) -> Counter[str]:
         if (day := day_of(time.time())) != self._day:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Final
 import trio
 
 from tokenferry.link.frames import Start
-from tokenferry.relay.access.caller import Caller
+from tokenferry.relay.access.meter import Allowance
 from tokenferry.relay.budget import Hold
 from tokenferry.relay.fleet import Port, Worker
 from tokenferry.relay.flight.ask import Ask
-from tokenferry.relay.flight.job import Job
 from tokenferry.relay.flight.outlets import Outlet, header_text
+from tokenferry.relay.flight.own_job import OwnJob
 from tokenferry.relay.flight.retry import Retries
 from tokenferry.relay.flight.transcript import Transcript
 from tokenferry.relay.flight.waiting import Waiting
@@ -37,9 +37,12 @@ _COUNT_SECONDS: Final = 30.0
 class Flight:
     """Leaving `run`, for any reason, cancels the job, frees the slot and records the request."""
 
-    def __init__(self, relay: Relay, ask: Ask, caller: Caller, outlet: Outlet, hold: Hold) -> None:
+    def __init__(
+        self, relay: Relay, ask: Ask, allowance: Allowance, outlet: Outlet, hold: Hold
+    ) -> None:
         self.ask = ask
-        self.caller = caller
+        self.caller = allowance.caller
+        self._allowance = allowance
         self.transcript = Transcript(ask)
         self.arrived = trio.current_time()
         self.first_token: float | None = None
@@ -108,9 +111,11 @@ class Flight:
         except Failure as failure:
             self.outcome = failure.kind.value
             with trio.move_on_after(_PARTING_SECONDS):
+                await self._allowance.settle(self.charged)
                 await self._outlet.fail(failure)
         finally:
             self.ask.body, self.retries.last = b"", None
+            self._allowance.used = self.charged
             self._relay.land(self)
 
     async def _answer(self) -> None:
@@ -209,7 +214,7 @@ class Flight:
         start = Start(0, dialect, port.engine, seat.model.name, len(body))
         start.continuation = "".join(self.transcript.text)
         start.max_tokens, start.headers = self._remaining(), dict(self.ask.headers)
-        job = Job(self._relay.fleet, port.worker, ticket)
+        job = OwnJob(self._relay.fleet, port.worker, ticket)
         try:
             job.start(start, body)
             await self._follow(job)
@@ -219,7 +224,7 @@ class Flight:
         finally:
             job.close()
 
-    async def _follow(self, job: Job) -> None:
+    async def _follow(self, job: OwnJob) -> None:
         settings, outlet = self._relay.settings, self._outlet
 
         def deadline() -> float:
@@ -240,7 +245,12 @@ class Flight:
                 else:
                     late = f"stalled for {settings.stall_timeout:g} s in the middle of the answer"
                 raise Failure(Kind.TIMEOUT, f"the engine {late}")
-            await outlet.flush()
+            await self._flush()
+
+    async def _flush(self) -> None:
+        if self._finished:
+            await self._allowance.settle(self.charged)
+        await self._outlet.flush()
 
     def _write_through(self, events: list[Event], weight: int) -> bool:
         self._add(events, weight)
@@ -278,4 +288,4 @@ class Flight:
         self.transcript.begin_attempt(None)
         self._most_tokens = float("inf")
         self._add([done], 0)
-        await self._outlet.flush()
+        await self._flush()

@@ -156,7 +156,7 @@ class StreamedReply(_Stream):
                 "cache-control": "no-cache",
                 "x-accel-buffering": "no",
             }
-            await self._exchange.start(200, headers)
+            await self._exchange.start(200, headers, more_at_once=bool(data))
         await (self._exchange.end(data) if self._ended else self._exchange.write(data))
 
     async def fail(self, failure: Failure) -> None:

@@ -98,7 +98,7 @@ async def admit(app: Quart, relay: Relay) -> Response | None:
         exchange.headers["x-content-type-options"] = "nosniff"
         exchange.headers |= _cross_origin_headers(source, relay.settings)
     if source.method == "OPTIONS":
-        return Response(status=204)
+        return Response(b"", 204)
     if source.endpoint is None:
         return None  # Quart raises its 404 or 405 next
     peer = scope["client"][0] if scope.get("client") else None

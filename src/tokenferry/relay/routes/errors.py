@@ -1,5 +1,9 @@
 """Every error, in the shape that the route's clients read."""
 
+import functools
+from types import SimpleNamespace
+from typing import Any
+
 from quart import Response
 from quart.wrappers import BaseRequestWebsocket
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
@@ -7,6 +11,8 @@ from werkzeug.routing import WebsocketMismatch
 
 from tokenferry.dialects import anthropic, gemini, ollama, openai, textgen
 from tokenferry.dialects.dialect import ErrorShape
+from tokenferry.dialects.wire import dumps
+from tokenferry.relay.routes.admission import tidy_path
 from tokenferry.relay.routes.catalog import speaks_anthropic, speaks_gemini
 from tokenferry.relay.routes.context import incoming, json_response
 from tokenferry.relay.store.base import StoreError
@@ -57,3 +63,12 @@ async def render(error: Exception) -> Response:
         response.headers["allow"] = ", ".join(sorted(error.valid_methods or ()))
     error.__traceback__ = None  # its frames hold the body, and they and it hold each other
     return response
+
+
+@functools.lru_cache(64)
+def overload_body(target: str) -> bytes:
+    """The error for a request that is refused before anything but its first line is read."""
+    scope = {"path": target.partition("?")[0]}
+    tidy_path(scope)
+    source: Any = SimpleNamespace(path=scope["path"], headers={}, args={})
+    return dumps(_shape(source)(Failure(Kind.UNAVAILABLE, "the relay is overloaded")))

@@ -78,11 +78,8 @@ async def serve_request(
             ask.may_continue = _says(call, "x-tokenferry-continue") is not False
             ask.untrusted_tools = bool(_says(call, "x-tokenferry-untrusted-tools"))
             await allowance.fit(ask, relay.settings.max_output_tokens)
-            flight = Flight(relay, ask, caller, open_outlet(ask), hold)
-            try:
-                await flight.run()
-            finally:
-                allowance.used = flight.charged
+            flight = Flight(relay, ask, allowance, open_outlet(ask), hold)
+            await flight.run()
     except Failure as failure:
         outcome = failure.kind.value
         raise

@@ -26,7 +26,7 @@ async def stream() -> Response:
         "cache-control": "no-cache",
         "x-accel-buffering": "no",
     }
-    await call.exchange.start(200, headers)
+    await call.exchange.start(200, headers, more_at_once=True)
     await call.exchange.write(b"data: first\n\n")
     await trio.sleep(PAUSE_SECONDS)
     await call.exchange.end(b"data: last\n\n")

@@ -1,20 +1,24 @@
 """One TCP connection, guarded against hypercorn's faults and open to write-through."""
 
 import contextlib
+import math
 import socket
 import struct
 from collections import OrderedDict
 from typing import Any, Final
 
 import hypercorn.protocol.ws_stream
-import hypercorn.trio.run
 import trio
-from hypercorn.events import Closed, Event, RawData
+from hypercorn.config import Config
+from hypercorn.events import Closed, Event, RawData, Updated
 from hypercorn.protocol.h11 import H11Protocol
 from hypercorn.protocol.ws_stream import WSStream
 from hypercorn.trio.tcp_server import TCPServer
+from hypercorn.trio.worker_context import WorkerContext
+from hypercorn.typing import AppWrapper
 
 from tokenferry.relay.access.addresses import address_of
+from tokenferry.relay.server.shedding import Shedder
 from tokenferry.runtime.logs import describe, log
 
 _READ_SIZE: Final = 2**16
@@ -27,10 +31,11 @@ _CLOSING_SECONDS: Final = 5.0
 
 
 class Connections:
-    """A server's open connections. hypercorn hands this to each through its config."""
+    """A server's open connections."""
 
     def __init__(self, stall_seconds: float) -> None:
         self.stall_seconds = stall_seconds
+        self.shedder = Shedder()
         self.open: set[Connection] = set()
         self._silent: dict[str, OrderedDict[Connection, None]] = {}
 
@@ -61,25 +66,32 @@ class Connection(TCPServer):
     - `write_nowait` sends without waking a task.
     """
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._all: Connections = self.config.connections  # type: ignore[attr-defined]
+    def __init__(
+        self, app: AppWrapper, config: Config, context: WorkerContext, stream: Any, all: Connections
+    ) -> None:
+        super().__init__(app, config, context, {}, stream)
+        self._all = all
         self.stall_seconds = self._all.stall_seconds
         self._scope = trio.CancelScope()
-        stream: Any = self.stream
         #: False under hypercorn's own TLS, where the socket's bytes are not ours to write.
         self.plain = isinstance(stream, trio.SocketStream)
         self._trio_socket = (stream if self.plain else stream.transport_stream).socket
         # The socket object, never its descriptor: once closed, that number is another client's.
         self._socket: socket.socket = self._trio_socket._sock
         self._unsent = bytearray()
+        #: Keep the next bytes that hypercorn sends, and send them with the ones after.
+        self.cork = False
+        self._corked = b""
+        self._idle = True
+        self._closing = False
+        self.idle_task = _NoIdleTask()  # type: ignore[assignment]
         self.peer = "unix"
         with contextlib.suppress(OSError):  # it may be gone already
             if isinstance(name := self._socket.getpeername(), tuple):
                 self.peer = address_of(name[0], [], ())
 
     async def run(self) -> None:
-        self.state = {**self.state, "connection": self}
+        self.state = {"connection": self}
         self._all.enter(self)
         try:
             with self._scope:
@@ -141,13 +153,27 @@ class Connection(TCPServer):
         self.abort()
 
     async def protocol_send(self, event: Event) -> None:
-        if not isinstance(event, RawData):
+        if isinstance(event, Updated):
             self._all.heard_from(self)
+            self._set_idle(event.idle)
+        elif not isinstance(event, RawData):
             await super().protocol_send(event)
-        elif not self.plain:
-            await self._send_encrypted(event.data)
-        elif not self.write_nowait(event.data):
-            await self.flush()
+        elif self.cork:
+            self.cork, self._corked = False, self._corked + event.data
+        else:
+            data, self._corked = self._corked + event.data, b""
+            if not self.plain:
+                await self._send_encrypted(data)
+            elif not self.write_nowait(data):
+                await self.flush()
+
+    def _set_idle(self, idle: bool) -> None:
+        """A deadline, where hypercorn would start and stop a task for every request."""
+        self._idle = idle
+        if not self._closing:
+            ending = self.context.terminated.is_set()
+            seconds = 0 if ending else self.config.keep_alive_timeout
+            self._scope.relative_deadline = seconds if idle else math.inf
 
     async def _send_encrypted(self, data: bytes) -> None:
         async with self.send_lock:
@@ -169,8 +195,15 @@ class Connection(TCPServer):
         if isinstance(http1 := self.protocol.protocol, H11Protocol):
             http1.can_read = _WatchfulPause(self, http1)
         websocket = None
+        self._set_idle(True)
+        begins = True  # the next bytes are the first of a request
         while data := await self.receive():
+            if begins and self._idle and (refusal := self._all.shedder.refusal(data)):
+                await self.protocol_send(RawData(refusal))
+                self._set_idle(True)
+                continue
             await self.protocol.handle(RawData(data))
+            begins = not self._idle  # or else this was a part of a head
             if isinstance(stream := getattr(self.protocol.protocol, "stream", None), WSStream):
                 websocket = stream
                 # hypercorn has sent close 1009, but would go on buffering the message.
@@ -179,9 +212,13 @@ class Connection(TCPServer):
         if websocket is None:
             self.abort()
             return
-        self._scope.relative_deadline = _CLOSING_SECONDS
+        self._closing, self._scope.relative_deadline = True, _CLOSING_SECONDS
         await self.protocol.handle(Closed())
-        await self.idle_task.stop()
+
+
+class _NoIdleTask:
+    async def restart(self, *_: object) -> None:
+        pass
 
 
 class _WatchfulPause:
@@ -212,7 +249,6 @@ class _WatchfulPause:
         return self._scope is not None and self._scope.cancel_called
 
 
-def install() -> None:
-    hypercorn.trio.run.TCPServer = Connection  # type: ignore[attr-defined, assignment]
-    # hypercorn accepts permessage-deflate whenever offered, and inflates before its size check.
+def refuse_compression() -> None:
+    """hypercorn accepts permessage-deflate whenever offered, and inflates before its size check."""
     hypercorn.protocol.ws_stream.server_extensions_handshake = lambda *_: None  # type: ignore[attr-defined]

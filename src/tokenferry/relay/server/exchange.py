@@ -18,6 +18,8 @@ from tokenferry.relay.server.connection import Connection
 SCOPE_KEY: Final = "tokenferry.exchange"
 #: Closing with a body unread resets the connection, and an SDK then shows that, not our error.
 _LINGER_SECONDS: Final = 10.0
+#: A last piece up to this size goes out with the end of the body, in a send that is not cancelled.
+_SMALL: Final = 8192
 
 
 class HttpExchange(TrioASGIHTTPConnection):
@@ -68,8 +70,10 @@ class HttpExchange(TrioASGIHTTPConnection):
         await self._receive()
         self.nursery.cancel_scope.cancel()
 
-    async def start(self, status: int, headers: Mapping[str, str]) -> None:
+    async def start(self, status: int, headers: Mapping[str, str], *, more_at_once: bool) -> None:
+        """With `more_at_once`, the head waits for the next write, which saves a system call."""
         self.started = True
+        self.connection.cork = more_at_once and self._chunked
         pairs = [
             (k.lower().encode(), v.encode()) for k, v in (self.headers | dict(headers)).items()
         ]
@@ -94,20 +98,27 @@ class HttpExchange(TrioASGIHTTPConnection):
         return self.connection.write_nowait(b"%x\r\n%b\r\n" % (len(data), data) if data else b"")
 
     async def end(self, data: bytes = b"") -> None:
-        await self.write(data)
+        await self.connection.flush()
         if not self._body_read:
+            await self.write(data)
+            data = b""
             with trio.move_on_after(_LINGER_SECONDS) as linger:
                 async for _ in self.body():
                     pass
             if linger.cancelled_caught:
                 self.connection.abort()
+        if len(data) > _SMALL or self._multiplexed:
+            await self.write(data)
+        elif data and self.scope["method"] != "HEAD":
+            self.connection.cork = True
+            await self._send_body(data, more=True)
         self._ended = True
         with trio.CancelScope(shield=True):  # hypercorn recycles or closes the connection in here
             await self._send_body(b"", more=False)
 
     async def respond(self, status: int, headers: Mapping[str, str], body: bytes) -> None:
         length = {} if status in (204, 304) else {"content-length": str(len(body))}
-        await self.start(status, {**headers, **length})
+        await self.start(status, {**headers, **length}, more_at_once=bool(body))
         await self.end(body)
 
     async def _send_returned(self, response: Response) -> None:

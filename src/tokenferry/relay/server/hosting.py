@@ -1,37 +1,43 @@
-"""Starting hypercorn with our guards, from our own command or from hypercorn's."""
+"""Accepting connections for hypercorn, under our own command or under hypercorn's."""
 
 import logging
+import socket
+import ssl
 from collections.abc import Awaitable, Callable
-from typing import Final
+from typing import Final, NoReturn
 
-import hypercorn.trio.run
 import trio
 from hypercorn.config import Config, Sockets
+from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import AppWrapper
+from hypercorn.utils import repr_socket_addr
 
 from tokenferry.link.frames import MAX_MESSAGE
-from tokenferry.relay.server import connection
-from tokenferry.relay.server.connection import Connections
+from tokenferry.relay.server.connection import Connection, Connections, refuse_compression
 
-_worker_serve: Final = hypercorn.trio.run.worker_serve
 #: Above the 60 s for which nginx keeps an upstream connection, so that nginx closes first.
 IDLE_SECONDS: Final = 75.0
 _BACKLOG: Final = 4096
+#: Trio's own listener takes one connection for each pass of its scheduler, so a busy relay would
+#: leave the rest waiting in the kernel, where they can be neither served nor refused.
+_ACCEPTS_PER_PASS: Final = 32
+_ACCEPTS_WHILE_SHEDDING: Final = 256
+#: For the last bytes of replies. The relay has drained by then.
+_CLOSING_SECONDS: Final = 1.0
 
 
 def _harden(config: Config) -> None:
     """These hold whatever hypercorn's own config says, since other values break streams."""
     config.backlog = max(config.backlog, _BACKLOG)
     config.keep_alive_max_requests = 2**31
-    config.read_timeout = None  # a client is silent for as long as its answer takes
     config.websocket_max_message_size = MAX_MESSAGE
     config.websocket_ping_interval = None
     config.h11_max_incomplete_size = 2**16
     config.include_server_header = False
     config.accesslog = None  # a URL may hold a key, and the relay logs each request itself
-    config.graceful_timeout = 1.0  # the relay has drained by then
     if config.keep_alive_timeout == Config.keep_alive_timeout:
         config.keep_alive_timeout = IDLE_SECONDS
+    refuse_compression()
 
 
 async def host(
@@ -43,16 +49,51 @@ async def host(
     task_status: trio.TaskStatus[list[str]] = trio.TASK_STATUS_IGNORED,
 ) -> None:
     """Serve until `until` returns, and report the URLs served through `task_status`."""
-    connection.install()
     _harden(config)
-    config.connections = connections  # type: ignore[attr-defined]
-    for listener in (*sockets.insecure_sockets, *sockets.secure_sockets):
-        listener.listen(config.backlog)
-    try:
-        await _worker_serve(
-            app, config, sockets=sockets, shutdown_trigger=until, task_status=task_status
+    context = WorkerContext(None)
+    listeners = [(sock, None) for sock in sockets.insecure_sockets] + [
+        (sock, config.create_ssl_context()) for sock in sockets.secure_sockets
+    ]
+
+    def take(sock: socket.socket, tls: ssl.SSLContext | None) -> None:
+        plain = trio.SocketStream(trio.socket.from_stdlib_socket(sock))
+        stream = (
+            trio.SSLStream(plain, tls, server_side=True, https_compatible=True) if tls else plain
         )
+        serving.start_soon(Connection(app, config, context, stream, connections).run)
+
+    async def accept(listener: socket.socket, tls: ssl.SSLContext | None) -> NoReturn:
+        while True:
+            await trio.lowlevel.wait_readable(listener)
+            shedding = connections.shedder.shedding
+            try:
+                for _ in range(_ACCEPTS_WHILE_SHEDDING if shedding else _ACCEPTS_PER_PASS):
+                    take(listener.accept()[0], tls)
+            except (BlockingIOError, ConnectionError):
+                pass
+            except OSError:  # out of files, most likely
+                await trio.sleep(0.1)
+
+    trio.lowlevel.add_instrument(connections.shedder)
+    try:
+        async with trio.open_nursery() as serving:
+            async with trio.open_nursery() as accepting:
+                urls = []
+                for listener, tls in listeners:
+                    listener.listen(config.backlog)
+                    accepting.start_soon(accept, listener, tls)
+                    name = repr_socket_addr(listener.family, listener.getsockname())
+                    urls.append(f"{'https' if tls else 'http'}://{name}")
+                    await config.log.info(f"Running on {urls[-1]}")
+                task_status.started(urls)
+                await until()
+                accepting.cancel_scope.cancel()
+            await context.terminated.set()
+            serving.cancel_scope.relative_deadline = _CLOSING_SECONDS
     finally:
+        trio.lowlevel.remove_instrument(connections.shedder)
+        for listener, _ in listeners:
+            listener.close()
         connections.abort_all()
 
 

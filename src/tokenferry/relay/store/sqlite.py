@@ -2,12 +2,13 @@
 
 import sqlite3
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any, Final, TypeVar
 
 import trio
+from filelock import FileLock, Timeout
 from msgspec import json
 from msgspec.structs import astuple
 
@@ -178,3 +179,24 @@ async def open_sqlite(data: str) -> AsyncIterator[SqliteStore]:
         yield SqliteStore(database)
     finally:
         database.close()
+
+
+@contextmanager
+def held_alone(data: str) -> Iterator[None]:
+    """Two relays on one folder would each have their own workers, queues and limits."""
+    folder = Path(data).expanduser()
+    lock = FileLock(folder / "relay.lock", timeout=0, thread_local=False)
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise UsageError(
+            f"a relay is already running on {folder}. Processes can act as one relay only through "
+            "--valkey; otherwise stop that one, or give this one its own --data."
+        ) from None
+    except OSError as error:
+        raise UsageError(f"cannot open the store in {folder} (--data): {error.strerror}") from None
+    try:
+        yield
+    finally:
+        lock.release()

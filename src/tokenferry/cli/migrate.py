@@ -1,0 +1,52 @@
+"""`tokenferry migrate`."""
+
+import socket
+import time
+from collections import Counter
+from pathlib import Path
+
+from tokenferry.cli.common import on_store
+from tokenferry.cli.keys import with_store
+from tokenferry.relay.cluster.store import MOST_ROWS, ValkeyStore
+from tokenferry.relay.settings import RelaySettings
+from tokenferry.relay.store.base import Store
+from tokenferry.relay.store.records import RECORDS
+from tokenferry.relay.store.sqlite import FILE_NAME, held_alone, open_sqlite
+from tokenferry.relay.store.usage import Batch, day_of
+from tokenferry.runtime.settings import UsageError
+
+
+@with_store
+def migrate(settings: RelaySettings) -> None:
+    """Copy the SQLite store in --data into --valkey. Running it again adds nothing twice."""
+    folder = Path(settings.data).expanduser().resolve()
+    if not settings.valkey:
+        raise UsageError("name the server to copy to with --valkey")
+    if not (folder / FILE_NAME).is_file():
+        raise UsageError(f"there is no store in {folder} (--data)")
+
+    async def copy(target: Store) -> str:
+        assert isinstance(target, ValkeyStore)
+        async with open_sqlite(settings.data) as source:
+            records = [record for shape in RECORDS for record in await source.all(shape)]
+            # What Valkey already holds is newer: a key may have been revoked there since.
+            added = sum([await target.swap(None, record) for record in records])
+            day = day_of(time.time())
+            batch = Batch(
+                f"{socket.gethostname()}:{folder}",
+                (await source.rows(MOST_ROWS))[::-1],
+                await source.totals(""),
+                await source.credits(),
+                Counter({(day, caller): n for caller, n in (await source.spent(day)).items()}),
+            )
+        fresh = await target.add_batch(batch, "migrations")
+        requests = sum(totals.requests for totals in batch.totals.values())
+        usage = (
+            f"and the usage of {requests} requests"
+            if fresh
+            else "and no usage: it was copied before"
+        )
+        return f"Copied {added} of {len(records)} records, {usage}."
+
+    with held_alone(settings.data):
+        print(on_store(settings, copy))

@@ -1,0 +1,243 @@
+"""A relay as one of many: keeping its view of the others current, and healing after an outage."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from typing import TYPE_CHECKING, Final, NoReturn
+
+import trio
+
+from tokenferry.link.liveness import TICK
+from tokenferry.relay import overview
+from tokenferry.relay.backend import Backend
+from tokenferry.relay.cluster.directory import BEAT_SECONDS, EVERYONE, Directory, entry_of
+from tokenferry.relay.cluster.messages import (
+    Answer,
+    Changes,
+    Entry,
+    Loads,
+    Message,
+    Parcel,
+    Question,
+)
+from tokenferry.relay.cluster.meter import SharedMeter
+from tokenferry.relay.cluster.peer import Peer
+from tokenferry.relay.cluster.post import Post
+from tokenferry.relay.cluster.store import ValkeyStore
+from tokenferry.relay.fleet import Worker
+from tokenferry.relay.orders import Order, obey
+from tokenferry.relay.store.base import StoreError
+from tokenferry.runtime.logs import log
+from tokenferry.runtime.wakeup import Wakeup
+
+if TYPE_CHECKING:
+    from tokenferry.relay.core import Relay
+
+#: How stale a peer's idea of a worker's load may be. A wrong guess only makes a request wait there.
+_LOAD_SECONDS: Final = 0.1
+_HEAL_SECONDS: Final = 0.25
+#: A peer is remembered a while after it was last listed, in case it was only cut off.
+_REMEMBERED_BEATS: Final = 30
+_JOIN_SECONDS: Final = 5.0
+
+
+class Cluster(Backend):
+    meter: SharedMeter
+
+    def __init__(self, store: ValkeyStore, relay_id: str) -> None:
+        super().__init__(store, SharedMeter(store.valkey, relay_id), relay_id)
+        self.peers: dict[str, Peer] = {}
+        self._directory = Directory(store.valkey, relay_id)
+        self._post = Post(store.valkey, relay_id)
+        #: Why this relay is cut off from the others, if it is.
+        self._outage: str | None = "starting"
+        self._changed: set[str] = set()
+        self._beat_due = True
+        self._wakeup = Wakeup()
+        self._joined = trio.Event()
+        self._loads = Loads(relay_id, [])
+
+    async def run(self, relay: Relay, task_status: trio.TaskStatus[None]) -> None:
+        self._relay = relay
+        async with trio.open_nursery() as self._nursery:
+            self._nursery.start_soon(self._post.listen, self._take, self._listening_changed)
+            self._nursery.start_soon(self._keep_listed)
+            self._nursery.start_soon(self._share_loads)
+            self._nursery.start_soon(self.meter.keep_telling)
+            with trio.move_on_after(_JOIN_SECONDS):
+                await self._joined.wait()
+            task_status.started()
+            while True:
+                await trio.sleep(TICK)
+                for peer in list(self.peers.values()):
+                    peer.tick()
+
+    def problems(self) -> list[str]:
+        return (
+            ["Valkey cannot be reached; serving this relay's own workers"] if self._outage else []
+        )
+
+    def worker_changed(self, worker: Worker) -> None:
+        self._changed.add(worker.id)
+        self._wakeup()
+
+    def begin_drain(self) -> None:
+        """Its workers join another relay now, and finish here what they have begun."""
+        for worker in self._relay.fleet.own_workers():
+            worker.move_on()
+            self.worker_changed(worker)
+
+    async def idle(self) -> None:
+        await trio.sleep(_LOAD_SECONDS)  # for a request that was already on its way
+        while any(peer.guests for peer in self.peers.values()):  # noqa: ASYNC110
+            await trio.sleep(_LOAD_SECONDS)
+
+    async def leave(self) -> None:
+        with contextlib.suppress(StoreError):
+            await self._directory.withdraw()
+
+    async def others(self) -> list[overview.Overview]:
+        answers = [] if self._outage else await self._post.ask_all(None)
+        return [answer.overview for answer in answers if answer.overview]
+
+    async def pass_on(self, order: Order) -> bool:
+        return not self._outage and any(answer.obeyed for answer in await self._post.ask_all(order))
+
+    def _peer(self, id: str) -> Peer:
+        if id not in self.peers:
+            self.peers[id] = Peer(id, self.relay_id, self._relay.fleet)
+            self._nursery.start_soon(self.peers[id].write, self._deliver)
+        return self.peers[id]
+
+    async def _deliver(self, to: str, data: bytes) -> bool:
+        try:
+            return not self._outage and await self._post.publish(to, data) > 0
+        except StoreError as error:
+            self._cut_off(str(error))
+            return False
+
+    def _take(self, message: Message) -> None:
+        if isinstance(message, Question):
+            self._nursery.start_soon(self._answer, message)
+            return
+        peer = self._peer(message.sender)
+        match message:
+            case Parcel():
+                peer.receive(message)
+            case Loads():
+                peer.note_loads(message)
+            case Changes(_, revision, workers) if (
+                revision == peer.revision + 1 and peer.revision >= 0
+            ):
+                peer.revision = revision
+                peer.apply(workers)
+            case Changes():
+                self._beat_due = True
+                self._wakeup()
+
+    async def _answer(self, question: Question) -> None:
+        obeyed = question.order is not None and obey(self._relay, question.order)
+        view = None if question.order else overview.look(self._relay)
+        with contextlib.suppress(StoreError):
+            await self._post.send(question.sender, Answer(self.relay_id, question.id, obeyed, view))
+
+    def _listening_changed(self) -> None:
+        if not self._post.listening:
+            self._cut_off("the subscription ended")
+        self._wakeup()
+
+    def _cut_off(self, reason: str) -> None:
+        if self._outage is None:
+            log.error("Valkey cannot be reached; serving this relay's own workers", problem=reason)
+        self._outage, self.meter.reachable = reason, False
+        for peer in self.peers.values():
+            peer.lose_workers(reason)
+
+    def _entries(self, ids: set[str]) -> dict[str, Entry | None]:
+        workers = {} if self._relay.draining else self._relay.fleet.workers
+        return {id: entry_of(workers[id]) if id in workers else None for id in ids}
+
+    async def _keep_listed(self) -> NoReturn:
+        """The directory's sole writer and reader."""
+        next_beat = 0.0
+        while True:
+            try:
+                if self._outage and self._post.listening:
+                    await self._rejoin()
+                if not self._outage and self._changed:
+                    changed, self._changed = self._changed, set()
+                    await self._directory.change(self._entries(changed))
+                if not self._outage and (self._beat_due or trio.current_time() >= next_beat):
+                    self._beat_due, next_beat = False, trio.current_time() + BEAT_SECONDS
+                    await self._beat()
+            except StoreError as error:
+                self._cut_off(str(error))
+            with trio.move_on_at(
+                trio.current_time() + _HEAL_SECONDS if self._outage else next_beat
+            ):
+                await self._wakeup.wait()
+
+    async def _list_afresh(self) -> None:
+        self._changed = set()
+        own = {worker.id for worker in self._relay.fleet.own_workers()}
+        await self._directory.change(self._entries(own), afresh=True)
+        self.meter.rejoin()
+
+    async def _rejoin(self) -> None:
+        await self._list_afresh()
+        if self._joined.is_set():
+            log.info("Valkey is back")
+        self._outage, self._beat_due = None, True
+
+    async def _beat(self) -> None:
+        live = await self._directory.beat()
+        if live.pop(self.relay_id, None) != self._directory.revision or not self.meter.reachable:
+            await self._list_afresh()
+        for id in self.peers.keys() - live.keys():
+            self.peers[id].lose_workers("it has left the directory")
+            self.peers[id].absences += 1
+            if self.peers[id].absences > _REMEMBERED_BEATS:
+                self.peers.pop(id).close()
+        for id, listed in live.items():
+            peer = self._peer(id)
+            peer.absences = 0
+            if listed > peer.revision:
+                revision, workers = await self._directory.read(id)
+                if revision > peer.revision:
+                    peer.revision = revision
+                    peer.apply(dict.fromkeys(peer.workers) | workers)
+        await self._post.send(EVERYONE, self._loads)
+        self._joined.set()
+
+    async def _share_loads(self) -> NoReturn:
+        fleet = self._relay.fleet
+        while True:
+            await trio.sleep(_LOAD_SECONDS)
+            busy = self._relay.flights or any(peer.guests for peer in self.peers.values())
+            if self._outage or not (busy or self._loads.engines):
+                continue
+            if fleet.waiting:
+                for peer in self.peers.values():
+                    peer.insist()
+            if (loads := self._measure_loads()) != self._loads:
+                self._loads = loads
+                with contextlib.suppress(StoreError):
+                    await self._post.send(EVERYONE, loads)
+
+    def _measure_loads(self) -> Loads:
+        guests: dict[int, Counter[str]] = {}
+        waiting: Counter[int] = Counter()
+        for peer in self.peers.values():
+            for guest in peer.guests.values():
+                if guest.engine and guest.introduction and guest.introduction.takes_slot:
+                    guests.setdefault(guest.engine.id, Counter())[peer.id] += 1
+                    waiting[guest.engine.id] += guest.waiting
+        engines = []
+        for worker in self._relay.fleet.own_workers():
+            for id, engine in worker.engines.items():
+                if engine.busy:
+                    counts = guests.get(engine.id, Counter())
+                    own = engine.busy + waiting[engine.id] - counts.total()
+                    engines.append((worker.id, id, {**counts, self.relay_id: own}))
+        return Loads(self.relay_id, engines)

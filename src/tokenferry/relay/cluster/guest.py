@@ -1,0 +1,114 @@
+"""Another relay's request, running on one of this relay's workers."""
+
+from collections.abc import Callable
+
+from tokenferry.link.credit import weight
+from tokenferry.link.frames import Start
+from tokenferry.link.outbox import Outbox
+from tokenferry.relay.cluster.messages import Introduction
+from tokenferry.relay.fleet import Fleet, Worker
+from tokenferry.relay.flight.job import Job
+from tokenferry.scheduler import Demand, Engine, QueueFull, Ticket
+from tokenferry.turn.events import Done, Event, Failed
+from tokenferry.turn.failure import Kind
+from tokenferry.turn.models import model_key
+
+
+class _Forwarding(Job):
+    def __init__(self, fleet: Fleet, worker: Worker, ticket: Ticket | None, guest: "Guest") -> None:
+        super().__init__(fleet, worker, ticket)
+        self._guest = guest
+
+    def _hand_on(self, events: list[Event], cost: int) -> None:
+        self._guest.forward(events)
+
+
+class Guest:
+    """It has no task and no deadlines: those are its own relay's, which cancels it.
+
+    Events go on as they came, and so does credit, so the client still paces the engine.
+    """
+
+    def __init__(
+        self, fleet: Fleet, outbox: Outbox, start: Start, gone: Callable[[int], None]
+    ) -> None:
+        self.stream = start.stream
+        self.introduction: Introduction | None = None
+        self.engine: Engine | None = None
+        self._fleet = fleet
+        self._outbox = outbox
+        self._start = start
+        self._gone = gone
+        self._pieces: list[bytes] = []
+        self._missing = start.size
+        self._ticket: Ticket | None = None
+        self._job: _Forwarding | None = None
+
+    @property
+    def waiting(self) -> bool:
+        return self._ticket is not None and self._ticket.waiting
+
+    def receive(self, piece: bytes) -> None:
+        self._pieces.append(piece)
+        self._missing -= len(piece)
+        if self._missing == 0:
+            self._queue()
+
+    def _queue(self) -> None:
+        about, model = self.introduction, model_key(self._start.model)
+        worker = self._fleet.workers.get(about.worker) if about else None
+        self.engine = worker.engines.get(self._start.engine) if worker else None
+        if about is None or self.engine is None or model not in self.engine.seats:
+            self.decline("the worker has left")
+        elif not about.takes_slot:
+            self._begin()
+        else:
+            self._ticket = Ticket(
+                Demand(model, engine=self.engine.id),
+                about.caller,
+                handle=self._begin,
+                priority=about.priority,
+                tokens=about.tokens,
+                retry=bool(self._start.continuation),
+            )
+            try:
+                self._fleet.submit(self._ticket)
+            except QueueFull:
+                self.decline("the worker's queue is full")
+
+    def check(self) -> None:
+        """While it waits for a slot, nothing else would notice its engine leaving."""
+        if (
+            self.waiting
+            and self._ticket
+            and not self._fleet.scheduler.can_serve(self._ticket.demand)
+        ):
+            self.decline("the worker has left")
+
+    def _begin(self) -> None:
+        assert self.engine is not None
+        self._job = _Forwarding(self._fleet, self.engine.handle.worker, self._ticket, self)
+        body, self._pieces = b"".join(self._pieces), []
+        self._job.start(self._start, body)
+
+    def forward(self, events: list[Event]) -> None:
+        for event in events:
+            self._outbox.put_event(self.stream, event, weight(event))
+        if isinstance(events[-1], Done | Failed):
+            self._gone(self.stream)
+            self._job = self._ticket = None  # the job frees the slot
+
+    def credit(self, amount: int) -> None:
+        if self._job:
+            self._job.pay(amount)
+
+    def decline(self, reason: str) -> None:
+        self.cancel()
+        self.forward([Failed(Kind.DECLINED, reason)])
+
+    def cancel(self) -> None:
+        job, ticket, self._job, self._ticket = self._job, self._ticket, None, None
+        if job:
+            job.close()
+        if ticket:
+            self._fleet.release(ticket)

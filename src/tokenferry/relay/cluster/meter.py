@@ -1,0 +1,189 @@
+"""Limits that hold across relays.
+
+Each relay writes its own totals for a caller, never a change to them, and a script adds up the
+relays that are alive. So a write can be repeated or lost without harm, and a dead relay's requests
+stop counting when its entry in the directory expires. While Valkey is away, each relay applies the
+limits to its own requests.
+"""
+
+import contextlib
+import itertools
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from typing import Final, NoReturn
+
+import trio
+
+from tokenferry.relay.access.meter import (
+    OPEN_ENDED_PART,
+    OPEN_ENDED_TOKENS,
+    Allowance,
+    Meter,
+    out_of_tokens,
+    too_many_a_minute,
+    too_many_at_once,
+)
+from tokenferry.relay.cluster.valkey import Valkey
+from tokenferry.relay.store.base import StoreError
+from tokenferry.relay.store.usage import day_of
+from tokenferry.runtime.wakeup import Wakeup
+
+# KEYS: the caller's totals by relay, its last minute, its tokens today by relay, and all callers'
+# tokens today as the books have them.
+_SCRIPT: Final = """
+local action, me, caller, alive = ARGV[1], ARGV[2], ARGV[3], ARGV[4]
+local n = {}
+for i = 5, #ARGV do n[#n + 1] = tonumber(ARGV[i]) end
+local serial, running, reserved, spent, a, b, c, part, least = unpack(n)
+
+local all_running, all_reserved, held = running, reserved, redis.call('HGETALL', KEYS[1])
+for i = 1, #held, 2 do
+  local theirs = cmsgpack.unpack(held[i + 1])
+  if held[i] == me then
+    if theirs[1] > serial then return {'late', 0} end
+  elseif redis.call('EXISTS', alive .. held[i]) == 0 then
+    redis.call('HDEL', KEYS[1], held[i])
+  else
+    all_running, all_reserved = all_running + theirs[2], all_reserved + theirs[3]
+  end
+end
+if spent > 0 then
+  redis.call('HSET', KEYS[3], me, ARGV[8])
+  redis.call('EXPIRE', KEYS[3], 172800)
+end
+
+local granted = 0
+if action == 'enter' then
+  local at_once, a_minute = a, b
+  if at_once > 0 and all_running >= at_once then return {'at once', 0} end
+  if a_minute > 0 then
+    local time = redis.call('TIME')
+    local now = time[1] * 1000 + math.floor(time[2] / 1000)
+    redis.call('ZREMRANGEBYSCORE', KEYS[2], 0, now - 60000)
+    if redis.call('ZCARD', KEYS[2]) >= a_minute then
+      local first = redis.call('ZRANGE', KEYS[2], -a_minute, -a_minute, 'WITHSCORES')[2]
+      return {'a minute', math.ceil((first + 60000 - now) / 1000)}
+    end
+    redis.call('ZADD', KEYS[2], now, me .. ARGV[5])
+    redis.call('PEXPIRE', KEYS[2], 60000)
+  end
+  running = running + 1
+elseif action == 'reserve' then
+  local limit, prompt, output, all_spent = a, b, c, 0
+  for _, tokens in ipairs(redis.call('HVALS', KEYS[3])) do all_spent = all_spent + tokens end
+  all_spent = math.max(all_spent, tonumber(redis.call('HGET', KEYS[4], caller) or 0))
+  local unspent = limit - all_spent - prompt
+  local left = unspent - all_reserved
+  if unspent < (output == 0 and 0 or 1) then return {'spent', 0} end
+  if output < 0 then output = math.max(math.floor(left / part), least) end
+  granted = math.min(output, unspent)
+  if granted > left then return {'reserved', 0} end
+  reserved = reserved + prompt + granted
+end
+redis.call('HSET', KEYS[1], me, cmsgpack.pack({serial, running, reserved}))
+redis.call('EXPIRE', KEYS[1], running > 0 and 86400 or 600)
+return {'ok', granted}
+"""
+
+
+class SharedMeter(Meter):
+    def __init__(self, valkey: Valkey, relay_id: str) -> None:
+        super().__init__({})
+        #: Set by the directory, which is the first to know.
+        self.reachable = True
+        self._valkey = valkey
+        self._relay_id = relay_id
+        self._serials = itertools.count()
+        self._locks: dict[str, trio.Lock] = {}
+        self._lock_users: Counter[str] = Counter()
+        self._untold: set[str] = set()
+        self._wakeup = Wakeup()
+
+    @contextlib.asynccontextmanager
+    async def _alone(self, caller: str) -> AsyncIterator[None]:
+        """One call per caller at a time, so that the totals it carries are settled ones."""
+        self._lock_users[caller] += 1
+        try:
+            async with self._locks.setdefault(caller, trio.Lock()):
+                yield
+        finally:
+            self._lock_users[caller] -= 1
+            if not self._lock_users[caller]:
+                del self._lock_users[caller], self._locks[caller]
+
+    async def _ask(self, action: str, caller: str, *numbers: int) -> tuple[bytes, int] | None:
+        """None if Valkey cannot say."""
+        key, day = self._valkey.key, day_of(time.time())
+        keys = [key("running", caller), key("minute", caller)]
+        keys += [key("quota", day, caller), key("spent", day)]
+        totals = (self._running[caller], self._reserved[caller], self._today()[caller])
+        names = (action, self._relay_id, caller, key("relay", ""))
+        values = [*names, next(self._serials), *totals, *numbers]
+        if self.reachable:
+            try:
+                verdict, number = await self._valkey.run(_SCRIPT, keys, values)
+                return verdict, number
+            except StoreError:
+                self.reachable = False
+        self._untold.add(caller)
+        return None
+
+    async def enter(self, allowance: Allowance) -> None:
+        id, terms = allowance.caller.id, allowance.caller.terms
+        at_once, a_minute = terms.concurrent or 0, terms.requests_per_minute or 0
+        if not (at_once or a_minute):
+            return self._count_entry(allowance)
+        async with self._alone(id):
+            match await self._ask("enter", id, at_once, a_minute):
+                case None:
+                    return await super().enter(allowance)
+                case (b"at once", _):
+                    raise too_many_at_once(at_once)
+                case (b"a minute", seconds):
+                    raise too_many_a_minute(a_minute, seconds)
+            return self._count_entry(allowance)
+
+    async def reserve(self, allowance: Allowance, prompt: int, output: int | None) -> int:
+        id, limit = allowance.caller.id, allowance.caller.terms.tokens_per_day or 0
+        wanted = -1 if output is None else output
+        async with self._alone(id):
+            open_ended = OPEN_ENDED_PART, OPEN_ENDED_TOKENS
+            answer = await self._ask("reserve", id, limit, prompt, wanted, *open_ended)
+            if answer is None:
+                return await super().reserve(allowance, prompt, output)
+            if answer[0] != b"ok":
+                raise out_of_tokens(limit, only_reserved=answer[0] != b"spent")
+            self._count_reserved(allowance, prompt + answer[1])
+            return answer[1]
+
+    def leave(self, allowance: Allowance) -> None:
+        super().leave(allowance)
+        if allowance.caller.terms.concurrent or allowance.caller.terms.tokens_per_day:
+            self._untold.add(allowance.caller.id)
+            self._wakeup()
+
+    async def settle(self, caller: str) -> None:
+        if caller in self._untold or caller in self._locks:
+            async with self._alone(caller):
+                if caller in self._untold:
+                    self._untold.remove(caller)
+                    try:
+                        await self._ask("tell", caller)
+                    except BaseException:
+                        self._untold.add(caller)
+                        self._wakeup()
+                        raise
+
+    def rejoin(self) -> None:
+        """Valkey is back, and may have forgotten or missed some totals."""
+        self.reachable = True
+        self._untold |= self._running.keys()
+        self._wakeup()
+
+    async def keep_telling(self) -> NoReturn:
+        """Tell Valkey of requests that ended without `settle`: hang-ups, and those of an outage."""
+        while True:
+            await self._wakeup.wait()
+            for caller in list(self._untold):
+                await self.settle(caller)

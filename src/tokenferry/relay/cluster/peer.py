@@ -1,0 +1,227 @@
+"""One other relay: the link frames that cross to it and back, and its workers as seen from here."""
+
+import itertools
+from collections.abc import Awaitable, Callable
+from typing import Final
+
+import trio
+from msgspec import msgpack
+
+from tokenferry.link.frames import (
+    Beat,
+    Cancel,
+    Credit,
+    EngineOffer,
+    Events,
+    Piece,
+    ProtocolError,
+    Received,
+    Start,
+)
+from tokenferry.link.outbox import RECEIPT_STEP, Outbox
+from tokenferry.relay.cluster.guest import Guest
+from tokenferry.relay.cluster.messages import (
+    Entry,
+    HopFrame,
+    Introduction,
+    Loads,
+    Parcel,
+    decode_hop,
+)
+from tokenferry.relay.fleet import Fleet, Worker
+from tokenferry.relay.flight.job import Job
+from tokenferry.runtime.logs import log
+from tokenferry.runtime.wakeup import Wakeup
+
+#: While they share a job, each side speaks every second, which also shows up a lost last message.
+_SILENT_TICKS: Final = 6
+
+
+class RemoteWorker(Worker):
+    """The scheduler here is offered only the slots that no other relay is using."""
+
+    def __init__(self, peer: "Peer", id: str, entry: Entry) -> None:
+        super().__init__(entry.name, entry.dialects, trusted=entry.trusted)
+        self.id, self.remote, self.since = id, True, entry.since
+        self.entry = entry
+        #: By engine, the requests of other relays, at its relay's last word.
+        self.theirs: dict[int, int] = {}
+        self._peer = peer
+
+    def free_offers(self, *, insist: bool = False) -> list[EngineOffer]:
+        """With `insist`, a full engine still takes one request, to wait its turn over there."""
+        return [
+            EngineOffer(id, kind, max(slots - self.theirs.get(id, 0), insist), models)
+            for id, kind, slots, models in self.entry.engines
+        ]
+
+    def start(self, job: Job, start: Start, body: bytes) -> None:
+        self._peer.start(self.id, job, start, body)
+
+    def forget(self, job: Job, *, cancel: bool) -> None:
+        self._peer.forget(job, cancel=cancel)
+
+    def credit(self, job: Job, amount: int) -> None:
+        self._peer.outbox.put(Credit(job.stream, amount))
+
+    def dismiss(self, reason: str, *, final: bool) -> None:
+        raise NotImplementedError("only the relay that holds a worker's link can end it")
+
+
+class Peer:
+    """Any doubt about a message ends everything between the two relays, by starting a new epoch.
+
+    To each request that is a lost worker, so it is retried or continued as usual.
+    """
+
+    def __init__(self, id: str, own_id: str, fleet: Fleet) -> None:
+        self.id = id
+        #: Of its part of the directory, as applied here.
+        self.revision = -1
+        #: Heartbeats for which the directory has not listed it.
+        self.absences = 0
+        self.workers: dict[str, RemoteWorker] = {}
+        self.guests: dict[int, Guest] = {}
+        self._own_id = own_id
+        self._fleet = fleet
+        self._jobs: dict[int, Job] = {}
+        self._stream_ids = itertools.count()
+        self._wakeup = Wakeup()
+        self._scope = trio.CancelScope()
+        self._begin_epoch(0)
+
+    def _begin_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+        self._sent = self._expected = self._silent = self._unreceipted = 0
+        guests, self.guests = self.guests, {}
+        # Those that wait go first, or freeing a slot would start one.
+        for guest in sorted(guests.values(), key=lambda guest: not guest.waiting):
+            guest.cancel()
+        for job in list(self._jobs.values()):
+            job.lose()
+        self.outbox = Outbox(self._wakeup)
+
+    def reset(self, reason: str) -> None:
+        if self._jobs or self.guests:
+            log.warning("lost touch with a relay", relay=self.id, reason=reason)
+        self._begin_epoch(self._epoch + 1)
+
+    def lose_workers(self, reason: str) -> None:
+        """Forget its workers until the directory lists them again."""
+        self.apply(dict.fromkeys(self.workers))
+        self.revision = -1
+        self.reset(reason)
+
+    def close(self) -> None:
+        self.lose_workers("it has left")
+        self._scope.cancel()
+
+    def tick(self) -> None:
+        if not (self._jobs or self.guests):
+            self._silent = 0
+            return
+        self._silent += 1
+        if self._silent >= _SILENT_TICKS:
+            self.lose_workers("it is silent")
+        self.outbox.put(Beat())
+        for guest in list(self.guests.values()):
+            guest.check()
+
+    async def write(self, publish: Callable[[str, bytes], Awaitable[bool]]) -> None:
+        """Valkey's cost is per message, so all that is pending for the peer goes as one."""
+        with self._scope:
+            while True:
+                await self._wakeup.wait()
+                while frames := self.outbox.take():
+                    parcel = Parcel(self._own_id, self._epoch, self._sent, frames)
+                    self._sent += 1
+                    if not await publish(self.id, msgpack.encode(parcel)):
+                        self.lose_workers("nothing is reading its inbox")
+
+    def receive(self, parcel: Parcel) -> None:
+        if parcel.epoch > self._epoch:
+            self._begin_epoch(parcel.epoch)
+        if parcel.epoch == self._epoch and parcel.number != self._expected:
+            self.reset("a message was lost")
+        if parcel.epoch < self._epoch:
+            self.outbox.put(Beat())  # which tells it of the new epoch
+            return
+        self._expected += 1
+        self._silent, now = 0, trio.current_time()
+        try:
+            for frame in decode_hop(parcel.frames):
+                if type(frame) is not Events:
+                    self._take(frame)
+                elif job := self._jobs.get(frame.stream):
+                    job.deliver(frame.events, now)
+        except ProtocolError as error:
+            self.reset(f"it sent {error}")
+            self.outbox.put(Beat())
+
+    def _take(self, frame: HopFrame) -> None:
+        match frame:
+            case Start(id):
+                self.guests[id] = Guest(self._fleet, self.outbox, frame, self._guest_gone)
+            case Introduction(id) if guest := self.guests.get(id):
+                guest.introduction = frame
+            case Piece(id, data):
+                self._unreceipted += len(data)
+                if self._unreceipted >= RECEIPT_STEP:
+                    self.outbox.put(Received(self._unreceipted))
+                    self._unreceipted = 0
+                if guest := self.guests.get(id):
+                    guest.receive(data)
+            case Credit(id, amount) if guest := self.guests.get(id):
+                guest.credit(amount)
+            case Cancel(id) if guest := self.guests.pop(id, None):
+                guest.cancel()
+            case Received(size):
+                self.outbox.received(size)
+
+    def _guest_gone(self, stream: int) -> None:
+        self.guests.pop(stream, None)
+
+    def start(self, worker_id: str, job: Job, start: Start, body: bytes) -> None:
+        job.stream = start.stream = next(self._stream_ids)
+        self._jobs[job.stream] = job
+        self.outbox.start(start, body)
+        ticket = job.ticket
+        caller, priority, tokens = (
+            (ticket.caller, ticket.priority, ticket.tokens) if ticket else ("", 0, 0)
+        )
+        self.outbox.put(Introduction(job.stream, worker_id, caller, priority, tokens, bool(ticket)))
+
+    def forget(self, job: Job, *, cancel: bool) -> None:
+        del self._jobs[job.stream]
+        (self.outbox.cancel if cancel else self.outbox.abandon_upload)(job.stream)
+
+    def apply(self, changes: dict[str, Entry | None]) -> None:
+        """A worker that leaves the directory may still finish its jobs; its relay says if not."""
+        for id, entry in changes.items():
+            worker = self.workers.get(id)
+            if entry is None:
+                if worker:
+                    self._fleet.leave(self.workers.pop(id))
+                continue
+            if worker is None:
+                self.workers[id] = worker = RemoteWorker(self, id, entry)
+                self._fleet.join(worker)
+            worker.entry, worker.owner = entry, entry.owner
+            self._fleet.offer(worker, worker.free_offers())
+
+    def note_loads(self, loads: Loads) -> None:
+        theirs: dict[str, dict[int, int]] = {}
+        for worker_id, engine, by_relay in loads.engines:
+            if others := sum(by_relay.values()) - by_relay.get(self._own_id, 0):
+                theirs.setdefault(worker_id, {})[engine] = others
+        for id, worker in self.workers.items():
+            if worker.theirs != (now := theirs.get(id, {})):
+                worker.theirs = now
+                self._fleet.offer(worker, worker.free_offers())
+
+    def insist(self) -> None:
+        """Requests wait here. Without this, a relay with a queue of its own would starve them."""
+        for worker in self.workers.values():
+            if any(engine.slots == engine.busy == 0 for engine in worker.engines.values()):
+                self._fleet.offer(worker, worker.free_offers(insist=True))
+                self._fleet.offer(worker, worker.free_offers())

@@ -1,0 +1,141 @@
+"""The store in Valkey."""
+
+import contextlib
+import secrets
+from collections.abc import AsyncIterator, Iterator
+from typing import Final
+
+from msgspec import json, structs
+
+from tokenferry.relay.cluster.valkey import Valkey, open_valkey
+from tokenferry.relay.store.base import R, Store, StoreError
+from tokenferry.relay.store.records import Record
+from tokenferry.relay.store.usage import Batch, Credit, Group, Row, Totals
+from tokenferry.runtime.settings import UsageError
+
+_FORMAT: Final = 1
+#: Valkey holds everything in memory, so requests' own rows are bounded by number, not by age.
+MOST_ROWS: Final = 100_000
+_BULK_SECONDS: Final = 30.0
+
+# KEYS: the records, the revision. ARGV: id, what it must hold ('*' for anything, '' for nothing),
+# what to store ('' to delete), the new revision.
+_WRITE: Final = """
+local held = redis.call('HGET', KEYS[1], ARGV[1]) or ''
+if (ARGV[2] ~= '*' and ARGV[2] ~= held) or (ARGV[3] == '' and held == '') then return 0 end
+if ARGV[3] == '' then redis.call('HDEL', KEYS[1], ARGV[1])
+else redis.call('HSET', KEYS[1], ARGV[1], ARGV[3]) end
+redis.call('SET', KEYS[2], ARGV[4])
+return 1
+"""
+# KEYS: ids of recent batches, rows. ARGV: the batch's id, how many ids and rows to keep, how many
+# rows follow, those rows, then fours of hash, field, increment and seconds to live.
+_ADD_USAGE: Final = """
+if redis.call('ZADD', KEYS[1], 'NX', redis.call('TIME')[1], ARGV[1]) == 0 then return 0 end
+redis.call('ZREMRANGEBYRANK', KEYS[1], 0, -1 - ARGV[2])
+local last = 3 + ARGV[3]
+for i = 4, last do redis.call('LPUSH', KEYS[2], ARGV[i]) end
+redis.call('LTRIM', KEYS[2], 0, ARGV[2] - 1)
+for i = last + 1, #ARGV, 4 do
+  redis.call('HINCRBY', ARGV[i], ARGV[i + 1], ARGV[i + 2])
+  if ARGV[i + 3] ~= '0' then redis.call('EXPIRE', ARGV[i], ARGV[i + 3]) end
+end
+return 1
+"""
+
+
+class ValkeyStore(Store):
+    def __init__(self, valkey: Valkey) -> None:
+        self.valkey = valkey
+
+    async def _hash(self, *name: str) -> dict[bytes, bytes]:
+        key = self.valkey.key(*name)
+        return await self.valkey.call(lambda client: client.hgetall(key), _BULK_SECONDS)
+
+    async def revision(self) -> object:
+        keys = [self.valkey.key("format"), self.valkey.key("revision")]
+        format, revision = await self.valkey.call(lambda client: client.mget(keys))
+        if format is None:  # taking this for "no keys" would send every worker away for good
+            raise StoreError("Valkey has lost its data; restore it, and turn on appendonly")
+        return revision or b""
+
+    async def all(self, shape: type[R]) -> list[R]:
+        held = await self._hash("records", shape.kind)
+        return [json.decode(text, type=shape) for text in held.values()]
+
+    async def _write(self, kind: str, id: str, expected: bytes, value: bytes) -> bool:
+        keys = [self.valkey.key("records", kind), self.valkey.key("revision")]
+        return bool(
+            await self.valkey.run(_WRITE, keys, [id, expected, value, secrets.token_hex(8)])
+        )
+
+    async def put(self, record: Record) -> None:
+        await self._write(record.kind, record.id, b"*", json.encode(record))
+
+    async def swap(self, old: Record | None, new: Record) -> bool:
+        key = self.valkey.key("records", new.kind)
+        held = await self.valkey.call(lambda client: client.hget(key, new.id))
+        if (json.decode(held, type=type(new)) if held else None) != old:
+            return False
+        return await self._write(new.kind, new.id, held or b"", json.encode(new))
+
+    async def delete(self, shape: type[Record], id: str) -> bool:
+        return await self._write(shape.kind, id, b"*", b"")
+
+    async def add_usage(self, batch: Batch) -> None:
+        await self.add_batch(batch, "batches")
+
+    async def add_batch(self, batch: Batch, ledger: str) -> bool:
+        """Returns whether it was new to `ledger`, the set of ids that have been added."""
+        values: list[object] = [batch.id, MOST_ROWS, len(batch.rows), *map(json.encode, batch.rows)]
+        for name, field, amount, seconds in _increments(batch):
+            values += (self.valkey.key(name), field, amount, seconds) if amount else ()
+        keys = [self.valkey.key(ledger), self.valkey.key("rows")]
+        return bool(await self.valkey.run(_ADD_USAGE, keys, values, _BULK_SECONDS))
+
+    async def totals(self, since_day: str) -> dict[Group, Totals]:
+        found: dict[Group, Totals] = {}
+        days = map(bytes.decode, await self._hash("days"))
+        for day in (day for day in days if day >= since_day):
+            for field, amount in (await self._hash("totals", day)).items():
+                *names, column = json.decode(field)
+                setattr(found.setdefault(Group(day, *names), Totals()), column, int(amount))
+        return found
+
+    async def rows(self, limit: int) -> list[Row]:
+        key = self.valkey.key("rows")
+        held = await self.valkey.call(lambda client: client.lrange(key, 0, limit - 1))
+        return sorted((json.decode(text, type=Row) for text in held), key=lambda row: -row.time)
+
+    async def credits(self) -> dict[str, Credit]:
+        earned, spent = await self._hash("credit", "earned"), await self._hash("credit", "spent")
+        return {o.decode(): Credit(int(n), int(spent.get(o, 0))) for o, n in earned.items()}
+
+    async def spent(self, day: str) -> dict[str, int]:
+        return {caller.decode(): int(n) for caller, n in (await self._hash("spent", day)).items()}
+
+
+def _increments(batch: Batch) -> Iterator[tuple[str, str | bytes, int, int]]:
+    for (day, *names), totals in batch.totals.items():
+        yield "days", day, totals.requests, 0
+        for column, amount in structs.asdict(totals).items():
+            yield f"totals:{day}", json.encode([*names, column]), amount, 0
+    for owner, credit in batch.credits.items():
+        yield "credit:earned", owner, credit.earned, 0
+        yield "credit:spent", owner, credit.spent, 0
+    for (day, caller), tokens in batch.spent.items():
+        yield f"spent:{day}", caller, tokens, 2 * 86400
+
+
+@contextlib.asynccontextmanager
+async def open_valkey_store(url: str) -> AsyncIterator[ValkeyStore]:
+    async with open_valkey(url) as valkey:
+        key = valkey.key("format")
+        try:
+            await valkey.call(lambda client: client.setnx(key, _FORMAT), 10)
+            format = int(await valkey.call(lambda client: client.get(key)) or 0)
+        except StoreError as error:
+            raise UsageError(f"cannot use --valkey. {error}") from None
+        if format > _FORMAT:
+            raise UsageError("a newer tokenferry wrote the data in --valkey; upgrade this one")
+        yield ValkeyStore(valkey)

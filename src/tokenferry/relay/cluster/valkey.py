@@ -1,0 +1,74 @@
+"""The connection to Valkey: every call has a deadline, and every failure is a `StoreError`."""
+
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any, Final, TypeVar
+from urllib.parse import urlsplit
+
+import anyio
+import coredis
+import trio
+from coredis.exceptions import RedisError
+from coredis.retry import NoRetryPolicy
+
+from tokenferry.relay.store.base import StoreError
+from tokenferry.runtime.settings import UsageError
+
+T = TypeVar("T")
+Client = coredis.Redis[bytes]
+#: A frozen server hangs commands, and this is how long a request may wait to find that out.
+CALL_SECONDS: Final = 2.0
+#: coredis lets anyio's errors through when a connection ends under it.
+ERRORS: Final = (RedisError, OSError, anyio.ClosedResourceError, anyio.BrokenResourceError)
+_SCHEMES: Final = {"redis": "redis", "valkey": "redis", "rediss": "rediss", "valkeys": "rediss"}
+_PREFIX: Final = "tokenferry:"
+
+
+class Valkey:
+    def __init__(self, client: Client, database: str) -> None:
+        self.client = client
+        self._database = database
+        self._scripts: dict[str, Any] = {}
+
+    @staticmethod
+    def key(*parts: str) -> str:
+        return _PREFIX + ":".join(parts)
+
+    def channel(self, name: str) -> str:
+        """Channels, unlike keys, are shared by all of a server's databases."""
+        return self.key(self._database, name)
+
+    async def call(
+        self, command: Callable[[Client], Awaitable[T]], seconds: float = CALL_SECONDS
+    ) -> T:
+        try:
+            with trio.fail_after(seconds):
+                return await command(self.client)
+        except trio.TooSlowError:
+            raise StoreError(f"Valkey did not answer in {seconds:g} s") from None
+        except (*ERRORS, ExceptionGroup) as error:
+            raise StoreError(f"Valkey: {str(error)[:200] or type(error).__name__}") from None
+
+    async def run(
+        self, script: str, keys: Sequence[str], values: Sequence[Any], seconds: float = CALL_SECONDS
+    ) -> Any:
+        """Run Lua, which is atomic."""
+        if script not in self._scripts:
+            self._scripts[script] = self.client.register_script(script)
+        return await self.call(lambda _: self._scripts[script](list(keys), list(values)), seconds)
+
+
+@contextlib.asynccontextmanager
+async def open_valkey(url: str) -> AsyncIterator[Valkey]:
+    try:
+        parts = urlsplit(url if "://" in url else f"redis://{url}")
+        scheme, database = _SCHEMES[parts.scheme], str(int(parts.path.strip("/") or 0))
+        plain = parts._replace(scheme=scheme, path=f"/{database}").geturl()
+        # A retry could publish a message twice, and would only put off noticing an outage.
+        client = coredis.Redis.from_url(plain, retry_policy=NoRetryPolicy(), max_connections=256)
+    except (KeyError, ValueError):  # the URL may hold a password, so it is not shown
+        raise UsageError(
+            "--valkey should look like valkey://host:6379/0, redis:// or rediss://"
+        ) from None
+    async with client:
+        yield Valkey(client, database)

@@ -1,0 +1,132 @@
+"""The cluster as it is deployed: processes, real nginx, and `migrate`."""
+
+import json
+import signal
+import sys
+from contextlib import ExitStack
+
+import httpx2
+import psutil
+import pytest
+import trio
+
+from tests.support.engine import Hold
+from tests.support.keys import bearer, new_key
+from tests.support.nginx import nginx
+from tests.support.processes import run, started
+from tests.support.raw import Later
+from tests.support.stack import chat_body, in_thread, text_of, until
+from tests.support.wires import End, Say
+from tokenferry.worker.core import Worker
+from tokenferry.worker.settings import WorkerSettings
+
+pytestmark = pytest.mark.real
+HYPERCORN = [sys.executable, "-m", "hypercorn", "-k", "trio", "-b", "127.0.0.1:0", "--workers", "2"]
+
+
+async def answered(http):
+    while not (reply := await http.post("/v1/chat", json=chat_body(stream=True))).is_success:
+        await trio.sleep(0.05)
+    return text_of(reply.text)
+
+
+async def test_three_relays_behind_nginx_outlive_a_kill_and_a_restart(stack, valkey):
+    engine = await stack.engine("llama.cpp", slots=8)
+    with ExitStack() as stop:
+        flags = ("relay", "--open", "--bind", "127.0.0.1:0", "--valkey", valkey.url)
+        processes = [stop.enter_context(started(*flags)) for _ in range(3)]
+        urls = [await in_thread(getattr, process, "url") for process in processes]
+        front = await in_thread(stop.enter_context, nginx(*urls))
+        settings = WorkerSettings(relay_url=front.url, ca=str(front.ca_file), engine=engine.url)
+        stack.nursery.start_soon(Worker(settings).run)
+        async with httpx2.AsyncClient(
+            base_url=front.url, verify=front.tls, trust_env=False, timeout=None
+        ) as http:
+            assert [await answered(http) for _ in range(6)] == ["Hello there"] * 6
+
+            for blow in (signal.SIGKILL, signal.SIGTERM):
+                holder = max(processes, key=lambda p: p.output.count("worker joined"))
+                processes.remove(holder)
+                hold = Hold()
+                engine.script = [Say("a"), hold, Say("b"), End()]
+                body = chat_body(stream=True)
+                reply = Later(stack, http.post, f"{processes[0].url}/v1/chat", json=body)
+                await until(lambda: engine.open)
+                await trio.sleep(0.5)
+                engine.script = lambda call: [Say("b" if b"assistant" in call.raw else "ab"), End()]
+                holder.popen.send_signal(blow)
+                await until(lambda: any("worker joined" in p.output for p in processes))
+                hold.release()
+                assert text_of((await reply).text) == "ab"
+                assert [await answered(http) for _ in range(3)] == ["ab"] * 3
+
+
+async def test_hypercorns_workers_act_as_one(stack, valkey):
+    env = {"TOKENFERRY_OPEN": "true", "TOKENFERRY_VALKEY": valkey.url}
+    with started("tokenferry.asgi:app", program=HYPERCORN, env=env) as server:
+        try:
+            await in_thread(server.expect, r"(?s)Running on.*Running on")
+            engine = await stack.engine()
+            stack.nursery.start_soon(
+                Worker(WorkerSettings(relay_url=server.url, engine=engine.url)).run
+            )
+            async with httpx2.AsyncClient(
+                base_url=server.url, trust_env=False, timeout=None
+            ) as http:
+                await answered(http)
+                await trio.sleep(0.5)
+                replies = [Later(stack, http.post, "/v1/chat", json=chat_body()) for _ in range(40)]
+                assert [(await reply).status_code for reply in replies] == [200] * 40
+        finally:
+            children = psutil.Process(server.pid).children()
+            server.popen.terminate()
+            status = await in_thread(server.popen.wait, 60)
+        assert (status, len(children) >= 2) == (0, True)
+
+
+async def test_without_valkey_a_second_process_refuses_to_start(stack, tmp_path):
+    relay = await stack.relay()
+    second = await in_thread(
+        run, "relay", "--bind", "127.0.0.1:0", "--data", relay.core.settings.data
+    )
+    assert (second.returncode, "already running" in second.stderr, "--valkey" in second.stderr) == (
+        1,
+        True,
+        True,
+    )
+    with started(
+        "tokenferry.asgi:app", program=HYPERCORN, env={"TOKENFERRY_DATA": str(tmp_path)}
+    ) as server:
+        await in_thread(server.expect, "already running")
+        await in_thread(server.popen.wait, 60)
+
+
+async def test_migrate_copies_everything_once(stack, valkey):
+    old, engine = await stack.relay(), await stack.engine()
+    worker_key = await new_key(old, "gpu", role="worker", owner="ann")
+    headers = bearer(await new_key(old, tokens_per_day=15))
+    await stack.worker(old, engine, key=worker_key)
+    assert (await old.chat(headers=headers)).status_code == 200
+    flags = ("--data", old.core.settings.data, "--valkey", valkey.url)
+    assert "already running" in (await in_thread(run, "migrate", *flags)).stderr
+    await old.core.gate.refresh()
+    await old.close()
+
+    assert "Copied 3 of 3" in (await in_thread(run, "migrate", *flags)).stdout
+    assert "Copied 0 of 3" in (await in_thread(run, "migrate", *flags)).stdout
+    reports = [
+        (await in_thread(run, "usage", "--format", "json", *each)).stdout
+        for each in (flags[:2], flags[2:])
+    ]
+    assert (reports[0], json.loads(reports[0])[0]["output"]) == (reports[1], 3)
+    new = await stack.relay(valkey=valkey.url.replace("valkey://", "REDIS://") + "/0/")
+    await stack.worker(new, engine, key=worker_key)
+    assert (await new.chat(headers=headers)).status_code == 429
+    assert (new.core.books.credits()["ann"].earned, new.core.gate.claims) == (2, {"m"})
+
+
+def test_a_valkey_that_is_not_there_is_named_without_its_password(valkey):
+    valkey.kill()
+    failed = run("key", "list", "--valkey", valkey.url.replace("//", "//:hunter2@"))
+    assert (failed.returncode, "cannot use --valkey" in failed.stderr) == (1, True)
+    assert "hunter2" not in failed.stderr
