@@ -1,0 +1,1 @@
+"""What a browser sees: shells that hold no fleet details, and the fragments that fill them."""

@@ -1,0 +1,112 @@
+"""The home page's fragment. Strangers poll it, so it is cached and names no worker or key."""
+
+import heapq
+import math
+from collections import Counter
+from typing import Final, NamedTuple
+from weakref import WeakKeyDictionary
+
+import trio
+
+from tokenferry.relay.access.caller import Caller
+from tokenferry.relay.core import Relay
+from tokenferry.relay.overview import Load, Overview, WorkerView
+from tokenferry.relay.pages.files import installable
+from tokenferry.relay.pages.rendering import render
+from tokenferry.turn.models import Listing, Model, model_key, plain_name
+
+FRESH_SECONDS: Final = 1.5
+_MODELS_SHOWN: Final = 200
+_OWNERS_SHOWN: Final = 10
+
+
+class _Row(NamedTuple):
+    name: str
+    model: Model
+    workers: int
+    #: None for an alias, whose load is that of the models behind it.
+    load: Load | None
+
+
+class _Contributor(NamedTuple):
+    owner: str
+    tokens: int
+    workers: int
+    gpus: list[tuple[str, int]]
+
+
+def _board(relay: Relay, workers: list[WorkerView]) -> list[_Contributor]:
+    online: dict[str, list[WorkerView]] = {}
+    for worker in workers:
+        if worker.owner:
+            online.setdefault(worker.owner, []).append(worker)
+    earned = dict.fromkeys(online, 0)
+    earned |= {owner: c.earned for owner, c in relay.books.credits().items() if c.earned}
+    board = []
+    for owner in heapq.nsmallest(_OWNERS_SHOWN, earned, key=lambda each: (-earned[each], each)):
+        own = online.get(owner, [])
+        gpus = Counter(gpu.name for worker in own for gpu in worker.gpus)
+        board.append(_Contributor(owner, earned[owner], len(own), gpus.most_common(2)))
+    return board
+
+
+def _rows(relay: Relay, listings: list[Listing], overview: Overview) -> list[_Row]:
+    aliases = set(map(model_key, relay.settings.aliases))
+    rows = []
+    for listing in listings:
+        key = model_key(name := plain_name(listing.model.name))
+        load = None if key in aliases else overview.loads.get(key, Load())
+        rows.append(_Row(name, listing.model, listing.instances, load))
+    # So that one worker with hundreds of models cannot push the popular ones off the page.
+    return sorted(rows, key=lambda row: -row.workers)
+
+
+def _render(relay: Relay, caller: Caller, overview: Overview) -> str:
+    settings = relay.settings
+    rows = _rows(relay, relay.router.listings(caller), overview)
+    shown = rows[:_MODELS_SHOWN]
+    working = [worker for worker in overview.workers if worker.slots and not worker.drained]
+    return render(
+        "home_fragment.html",
+        rows=shown,
+        models=len(rows),
+        workers=len(working),
+        slots=sum(worker.slots for worker in working),
+        busy=sum(worker.busy for worker in working),
+        waiting=sum(load.waiting for load in overview.loads.values()),
+        rate=overview.history[-1].tokens_per_second if overview.history else 0,
+        board=_board(relay, overview.workers),
+        facts={
+            "models": [row.name for row in shown if "generate" in row.model.abilities],
+            "publicUrl": settings.public_url,
+            "source": installable(settings.install_source),
+            "sourceIsSet": bool(settings.install_source),
+            "openClients": settings.is_open_to("client"),
+            "openWorkers": settings.is_open_to("worker"),
+        },
+    )
+
+
+class _Cache:
+    overview: Overview
+
+    def __init__(self) -> None:
+        self.lock = trio.Lock()
+        self.expires = -math.inf
+        #: By the terms that decide which models a caller sees.
+        self.fragments: dict[tuple[bool, tuple[str, ...]], str] = {}
+
+
+_caches: Final[WeakKeyDictionary[Relay, _Cache]] = WeakKeyDictionary()
+
+
+async def fragment(relay: Relay, caller: Caller) -> str:
+    cache = _caches.get(relay) or _caches.setdefault(relay, _Cache())
+    async with cache.lock:
+        if trio.current_time() >= cache.expires:
+            cache.overview, cache.fragments = await relay.overview(), {}
+            cache.expires = trio.current_time() + FRESH_SECONDS
+        view = caller.terms.private, tuple(caller.terms.models)
+        if view not in cache.fragments:
+            cache.fragments[view] = _render(relay, caller, cache.overview)
+        return cache.fragments[view]

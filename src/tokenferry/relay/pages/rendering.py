@@ -1,0 +1,39 @@
+"""Templates, and the ways in which they write numbers."""
+
+from typing import Final
+
+import jinja2
+
+_UNITS: Final = ((10**12, "T"), (10**9, "B"), (10**6, "M"), (10**3, "k"))
+_SPANS: Final = ((86400, "d"), (3600, "h"), (60, "min"))
+
+
+def compact(number: float) -> str:
+    if number >= 10_000:
+        size, unit = next(each for each in _UNITS if number >= each[0] * 0.9995)
+        return f"{number / size:.3g}{unit}"
+    return f"{number:,.0f}" if number >= 10 else f"{round(number, 1):g}"
+
+
+def span(seconds: float) -> str:
+    size, unit = next((each for each in _SPANS if seconds >= each[0]), (1, "s"))
+    return f"{max(seconds, 0) / size:.0f} {unit}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+_templates: Final = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.filters |= {"compact": compact, "span": span, "counted": counted}
+
+
+def render(template: str, **values: object) -> str:
+    return _templates.get_template(template).render(values)
