@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import secrets
 import sys
 from collections.abc import Mapping, Sequence
@@ -35,7 +36,9 @@ def installed(name: str) -> Path:
         run([uv.find_uv_bin(), "venv", "--no-project", "--python", sys.executable, folder])
         run([uv.find_uv_bin(), "pip", "install", "--compile-bytecode", "--python", folder, wanted])
 
-    return cached(f"{name}-{VERSIONS[name]}", build) / "bin" / name
+    return (
+        cached(f"{name}-{VERSIONS[name]}-python-{platform.python_version()}", build) / "bin" / name
+    )
 
 
 def _serve(

@@ -88,10 +88,10 @@ async def test_the_right_to_write_ends_with_the_wait(stack, writes):
     async with raw_worker(relay) as worker:
         client, start = await begun(relay, worker)
         [job] = next(iter(relay.core.fleet.workers.values()))._jobs.values()
-        assert job._write_through is not None
+        assert job._shortcut is not None
         next(iter(relay.core.flights.values())).cut_short()
         first = await client.read_until(END)
-        assert job._write_through is None
+        assert job._shortcut is None
         await until(lambda: worker.all(Cancel))
         await worker.tell(start, TextDelta("late"))
 

@@ -9,14 +9,12 @@ from collections.abc import Iterator
 from typing import Final
 
 from tokenferry.turn.events import (
-    ArgumentsDelta,
+    DELTAS,
     Done,
     Event,
     Extra,
     Opaque,
     Signature,
-    TextDelta,
-    ThinkingDelta,
     Vector,
 )
 from tokenferry.turn.failure import Failure, Kind
@@ -30,7 +28,7 @@ MAX_INDIVISIBLE: Final = 2 * 2**20
 
 
 def weight(event: Event) -> int:
-    if isinstance(event, TextDelta | ThinkingDelta | ArgumentsDelta):
+    if isinstance(event, DELTAS):
         return len(event.text) + OVERHEAD * event.tokens
     if isinstance(event, Signature | Extra | Vector | Opaque):
         return len(event.data) + OVERHEAD
@@ -41,7 +39,7 @@ def weight(event: Event) -> int:
 
 def divide(event: Event) -> Iterator[Event]:
     """Cut an event into ones that fit in a message."""
-    if isinstance(event, TextDelta | ThinkingDelta | ArgumentsDelta):
+    if isinstance(event, DELTAS):
         for start in range(0, len(event.text), PIECE):
             yield type(event)(event.text[start : start + PIECE])
     elif isinstance(event, Opaque):

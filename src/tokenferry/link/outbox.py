@@ -10,7 +10,7 @@ from typing import Final
 from tokenferry.link import frames
 from tokenferry.link.credit import OVERHEAD, PIECE
 from tokenferry.link.frames import Cancel, Events, Piece, Start
-from tokenferry.turn.events import ArgumentsDelta, Event, TextDelta, ThinkingDelta
+from tokenferry.turn.events import DELTAS, Event
 
 #: Body bytes in flight. A cancel or a heartbeat waits behind no more, whatever the kernel buffers.
 UPLOAD_WINDOW: Final = 8 * PIECE
@@ -34,7 +34,7 @@ class Outbox:
 
     def put(self, frame: object, weight: int = 0) -> None:
         self._frames.append(frame)
-        self._grow(weight)
+        self._grow(weight + OVERHEAD)
 
     def put_event(self, stream: int, event: Event, weight: int) -> None:
         """Queue an event, merging it into the stream's last one if that is of its kind."""
@@ -42,8 +42,8 @@ class Outbox:
         if pending is None:
             self._open[stream] = pending = [event]
             self._frames.append(Events(stream, pending))
-        elif isinstance(event, _DELTAS) and type(last := pending[-1]) is type(event):
-            assert isinstance(last, _DELTAS)
+        elif isinstance(event, DELTAS) and type(last := pending[-1]) is type(event):
+            assert isinstance(last, DELTAS)
             last.text += event.text
             last.tokens += event.tokens
         else:
@@ -90,7 +90,7 @@ class Outbox:
     def _grow(self, weight: int) -> None:
         if not self._weight:
             self._wake()
-        self._weight += max(weight, OVERHEAD)
+        self._weight += weight
         if self._weight > _BATCH_WEIGHT:
             self._closed_batches.append(self._close_batch())
 
@@ -98,6 +98,3 @@ class Outbox:
         batch, self._frames, self._weight = self._frames, [], 0
         self._open.clear()
         return batch
-
-
-_DELTAS: Final = (TextDelta, ThinkingDelta, ArgumentsDelta)

@@ -89,20 +89,26 @@ class LinkedWorker(Worker):
         try:
             while (message := await socket.receive()) is not None:
                 self._end.liveness.unheard = 0
-                self._take(frames.decode_up(message), len(message))
+                served: list[Job] = []
+                try:
+                    self._take(frames.decode_up(message), len(message), served)
+                finally:
+                    for job in served:
+                        job.flush()
                 if self._waste > self._most_waste:
                     raise ProtocolError("a flood of frames")
         except ProtocolError as error:
             self.dismiss(f"the worker sent {error}", final=False)
 
-    def _take(self, received: list[Up], size: int) -> None:
+    def _take(self, received: list[Up], size: int, served: list[Job]) -> None:
         now, jobs, useful = trio.current_time(), self._jobs, 0
         for frame in received:
             if type(frame) is Events:
                 # An unknown id is a job that was just cancelled. Ids are this link's own, so a
                 # worker has no way to name another's stream.
                 if (job := jobs.get(frame.stream)) and frame.events:
-                    job.deliver(frame.events, now)
+                    job.take(frame.events, now)
+                    served.append(job)
                     useful += 1
             elif type(frame) is Offers:
                 self._waste += _STEP_COST * (1 + sum(len(offer.models) for offer in frame.engines))

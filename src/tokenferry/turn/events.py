@@ -119,4 +119,6 @@ _CLAIMS: Final = {
 }
 
 Delta = TextDelta | ThinkingDelta | ArgumentsDelta
+#: For `isinstance`, where writing the union would build it anew for each token.
+DELTAS: Final = (TextDelta, ThinkingDelta, ArgumentsDelta)
 Event = Delta | CallStart | Signature | Extra | Choice | Vector | Opaque | Dropped | Done | Failed

@@ -15,6 +15,8 @@ _TOKENS_PER_IMAGE: Final = 768
 _PROMPT_STEP: Final = 1024
 #: A conversation's opening is shared with others; its end tells it from them.
 _MARKS_KEPT: Final = 8
+#: A long text is known by its length and its two ends, since hashing all of it would stall a relay.
+_SAMPLE: Final = 2048
 
 
 class Measure(Struct):
@@ -42,7 +44,8 @@ def measure(request: Request) -> Measure:
                     needs.add(VISION)
                     size += _TOKENS_PER_IMAGE * _BYTES_PER_TOKEN
                 text = _text(part)
-                size, mark = size + _size(text), hash((mark, text))
+                sample = text if len(text) <= 2 * _SAMPLE else text[:_SAMPLE] + text[-_SAMPLE:]
+                size, mark = size + _size(text), hash((mark, len(text), sample))
         marks.append((mark, size // _BYTES_PER_TOKEN))
     prompt = request.prompt or ""
     for start in range(0, len(prompt), _PROMPT_STEP):

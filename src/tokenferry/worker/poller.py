@@ -12,7 +12,8 @@ from typing import Final, NoReturn
 import trio
 
 #: After so many sockets the link's writer gets a turn, so the relay works while the rest are read.
-_BATCH: Final = 48
+_BATCH: Final = 32
+READ_SIZE: Final = 2**16
 
 
 class Poller:
@@ -29,36 +30,55 @@ class Poller:
             await trio.sleep_forever()
 
     async def _read_ready(self) -> None:
-        for count, (key, _) in enumerate(self._selector.select(0), 1):
-            key.data()
-            if count % _BATCH == 0:
+        ready = [key for key, _ in self._selector.select(0)]
+        for start in range(0, len(ready), _BATCH):
+            if start:
                 await trio.lowlevel.checkpoint()
+            # All the reads, then all the parsing: a system call evicts the processor's caches.
+            pumps: list[_Pump] = [key.data for key in ready[start : start + _BATCH]]
+            for pump, data in [(pump, _read(pump.sock)) for pump in pumps if pump.running]:
+                try:
+                    if data is None or pump.take(data):
+                        continue
+                except Exception as error:
+                    pump.errors.append(error)
+                self._stop(pump)
 
-    async def pump(self, sock: socket.socket, read: Callable[[], bool]) -> None:
-        """Call `read` whenever `sock` is readable, until it returns False or raises."""
+    def _stop(self, pump: "_Pump") -> None:
+        if pump.running and self._selector.get_map() is not None:
+            self._selector.unregister(pump.sock)
+        pump.running = False
+        pump.stopped.set()
+
+    async def pump(self, sock: socket.socket, take: Callable[[bytes], bool]) -> None:
+        """Give `take` all that arrives, and b"" at the end, until it returns False or raises."""
         if self._fileno is None:
-            await trio.lowlevel.wait_readable(sock)
-            while read():
+            while (data := _read(sock)) is None or take(data):
                 await trio.lowlevel.wait_readable(sock)
             return
-        stopped = trio.Event()
-        errors: list[Exception] = []
-
-        def on_readable() -> None:
-            try:
-                if stopped.is_set() or read():
-                    return
-            except Exception as error:
-                errors.append(error)
-            self._selector.unregister(sock)
-            stopped.set()
-
-        self._selector.register(sock, selectors.EVENT_READ, on_readable)
+        pump = _Pump(sock, take)
+        self._selector.register(sock, selectors.EVENT_READ, pump)
         try:
-            await stopped.wait()
+            await pump.stopped.wait()
         finally:
-            if not stopped.is_set() and self._selector.get_map() is not None:
-                self._selector.unregister(sock)
-            stopped.set()
-        if errors:
-            raise errors.pop()
+            self._stop(pump)
+        if pump.errors:
+            raise pump.errors.pop()
+
+
+class _Pump:
+    def __init__(self, sock: socket.socket, take: Callable[[bytes], bool]) -> None:
+        self.sock = sock
+        self.take = take
+        self.running = True
+        self.stopped = trio.Event()
+        self.errors: list[Exception] = []
+
+
+def _read(sock: socket.socket) -> bytes | None:
+    try:
+        return sock.recv(READ_SIZE)
+    except BlockingIOError:
+        return None
+    except OSError:
+        return b""

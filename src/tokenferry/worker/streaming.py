@@ -5,7 +5,6 @@ only way to tell an engine to stop.
 """
 
 import contextlib
-import socket
 import ssl
 from collections.abc import AsyncIterator, Callable, Mapping
 from functools import cache
@@ -16,10 +15,9 @@ import trio
 
 from tokenferry.runtime.addresses import Address
 from tokenferry.turn.failure import Failure, Kind
-from tokenferry.worker.poller import Poller
+from tokenferry.worker.poller import READ_SIZE, Poller
 
 _CONNECT_SECONDS: Final = 10.0
-_READ_SIZE: Final = 2**16
 _MAX_HEAD: Final = 2**18
 
 
@@ -86,33 +84,23 @@ class Response:
         """Hand the body to `take` as it arrives, until it ends or `take` returns False."""
         pieces = self._parsed.pieces
 
-        def hand_over() -> bool:
+        def hand_over(received: bytes | None) -> bool:
+            if received is not None:
+                self._parse(received)
             data = b"".join(pieces)
             pieces.clear()
             return (not data or take(data)) and not self.ended
 
-        if not hand_over():
+        if not hand_over(None):
             return
-        if not isinstance(self._stream, trio.SocketStream):
-            self._parse(await self._receive())
-            while hand_over():
-                self._parse(await self._receive())
-            return
-        trio_socket: Any = self._stream.socket
-        sock: socket.socket = trio_socket._sock
+        if isinstance(self._stream, trio.SocketStream):
+            trio_socket: Any = self._stream.socket
+            await self._poller.pump(trio_socket._sock, hand_over)
+        else:
+            while hand_over(await self._receive()):
+                pass
 
-        def read() -> bool:
-            try:
-                self._parse(sock.recv(_READ_SIZE))
-            except BlockingIOError:
-                return True
-            except OSError:
-                self._parse(b"")
-            return hand_over()
-
-        await self._poller.pump(sock, read)
-
-    async def read_small(self, limit: int = _READ_SIZE) -> bytes:
+    async def read_small(self, limit: int = READ_SIZE) -> bytes:
         body = bytearray()
 
         def take(data: bytes) -> bool:
@@ -124,7 +112,7 @@ class Response:
 
     async def _receive(self) -> bytes:
         try:
-            return bytes(await self._stream.receive_some(_READ_SIZE))
+            return bytes(await self._stream.receive_some(READ_SIZE))
         except trio.BrokenResourceError:
             return b""
 
@@ -138,10 +126,23 @@ class Response:
             self.ended, self.broken = True, not self._parsed.complete
 
 
+async def _open_tcp(address: Address) -> trio.SocketStream:
+    if address.host != "127.0.0.1":
+        return await trio.open_tcp_stream(address.host, address.port)
+    # The usual case has no addresses to race, and the race is a sixth of a small request's work.
+    sock = trio.socket.socket()
+    try:
+        await sock.connect((address.host, address.port))
+        return trio.SocketStream(sock)
+    except BaseException:
+        sock.close()
+        raise
+
+
 async def _connect(address: Address) -> trio.abc.Stream:
     try:
         with trio.fail_after(_CONNECT_SECONDS):
-            stream = await trio.open_tcp_stream(address.host, address.port)
+            stream = await _open_tcp(address)
             if not address.secure:
                 return stream
             secured = trio.SSLStream(
@@ -174,8 +175,10 @@ async def post(
     stream = await _connect(address)
     try:
         with contextlib.suppress(trio.BrokenResourceError):  # it may have refused before the end
-            await stream.send_all("\r\n".join(lines).encode() + b"\r\n\r\n" + body)
-        del body
+            head = "\r\n".join(lines).encode() + b"\r\n\r\n"
+            for data in (head + body,) if len(body) <= READ_SIZE else (head, body):
+                await stream.send_all(data)
+        body = data = b""  # so that a long answer does not keep its prompt in memory twice
         response = Response(stream, poller)
         await response.read_head()
         yield response

@@ -73,10 +73,13 @@ class _ChoicesWriter(StreamWriter):
         return sse((more or {}) | self._envelope(self.chunk_object, [choice]))
 
     def write(self, event: Event) -> bytes:
+        if type(event) is not TextDelta:
+            return self._write_other(event)
+        self._token = self._token or template(self.chunk(self._piece(HOLE)))
+        return self._token % dumps(event.text)
+
+    def _write_other(self, event: Event) -> bytes:
         match event:
-            case TextDelta(text):
-                self._token = self._token or template(self.chunk(self._piece(HOLE)))
-                return self._token % dumps(text)
             case Choice(index):
                 self.index, self._token = index, b""
             case Extra():
@@ -146,10 +149,8 @@ class ChatWriter(_ChoicesWriter):
             out = self.chunk({"delta": {"role": "assistant", "content": ""}}) + out
         return out
 
-    def write(self, event: Event) -> bytes:
+    def _write_other(self, event: Event) -> bytes:
         match event:
-            case TextDelta():
-                return super().write(event)
             case ThinkingDelta(text):
                 return self.chunk({"delta": {"reasoning_content": text}})
             case CallStart(id, name):
@@ -157,7 +158,7 @@ class ChatWriter(_ChoicesWriter):
                 return self._call(id=id, type="function", function={"name": name, "arguments": ""})
             case ArgumentsDelta(text):
                 return self._call(function={"arguments": text})
-        return super().write(event)
+        return super()._write_other(event)
 
     def _call(self, **fields: object) -> bytes:
         call = {"index": self._calls[self.index] - 1, **fields}

@@ -62,6 +62,7 @@ class Flight:
         self._dropped_here: list[str] = []
         self._finished = False
         self._most_tokens = float("inf")
+        self._most_held = len(ask.body) + _MAX_REPLY
 
     @property
     def worker(self) -> Worker | None:
@@ -237,8 +238,8 @@ class Flight:
             wake = min(
                 deadline(), outlet.keep_alive_at, trio.current_time() + settings.stall_timeout
             )
-            if received := await job.receive(self._write_through, wake):
-                self._add(*received)
+            if received := await job.receive(self, wake):
+                self.add(*received)
             elif trio.current_time() >= deadline():
                 if job.first_heard is None:
                     late = f"gave no first token in {settings.first_token_timeout:g} s"
@@ -252,18 +253,17 @@ class Flight:
             await self._allowance.settle(self.charged)
         await self._outlet.flush()
 
-    def _write_through(self, events: list[Event], weight: int) -> bool:
-        self._add(events, weight)
-        return not self._finished and self._outlet.flush_nowait()
+    def flush_nowait(self, now: float) -> bool:
+        return not self._finished and self._outlet.flush_nowait(now)
 
-    def _add(self, events: list[Event], weight: int) -> None:
+    def add(self, events: list[Event], weight: int) -> None:
+        transcript = self.transcript
         self._hold.grow(weight)
-        if self._hold.size > _MAX_REPLY + len(self.ask.body):
-            raise Failure(Kind.TOO_LARGE, "the reply is larger than 128 MiB")
         for received in events:
-            event = self.transcript.admit(received)
-            if event is None:
-                self._name_dropped(self.transcript.dropped)
+            if self._finished:
+                return
+            if (event := transcript.admit(received)) is None:
+                self._name_dropped(transcript.dropped)
                 continue
             if self.first_token is None:
                 self.first_token = trio.current_time()
@@ -272,10 +272,12 @@ class Flight:
                 event.write_ns = int((trio.current_time() - self.first_token) * 1e9)
                 self._outlet.add(event)
                 self._finished, self.outcome = True, "ok"
-                return
-            self._outlet.add(event)
-        if self.transcript.tokens > self._most_tokens:
-            raise Failure(Kind.ENGINE_ERROR, "the worker wrote past the token limit")
+            else:
+                self._outlet.add(event)
+            if transcript.tokens > self._most_tokens and not self._finished:
+                raise Failure(Kind.ENGINE_ERROR, "the worker wrote past the token limit")
+        if self._hold.size > self._most_held and not self._finished:
+            raise Failure(Kind.TOO_LARGE, "the reply is larger than 128 MiB")
 
     def _name_dropped(self, fields: list[str]) -> None:
         if fields := self._dropped_here + fields:
@@ -287,5 +289,5 @@ class Flight:
         """Finish without a worker's word."""
         self.transcript.begin_attempt(None)
         self._most_tokens = float("inf")
-        self._add([done], 0)
+        self.add([done], 0)
         await self._flush()

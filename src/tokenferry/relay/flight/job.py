@@ -10,18 +10,15 @@ from tokenferry.link.frames import ProtocolError, Start
 from tokenferry.relay.fleet import Fleet, Worker
 from tokenferry.scheduler import Outcome, Ticket
 from tokenferry.turn.events import (
-    ArgumentsDelta,
+    DELTAS,
     CallStart,
     Done,
     Dropped,
     Event,
     Failed,
-    TextDelta,
-    ThinkingDelta,
 )
 from tokenferry.turn.failure import Failure, Fault, Kind
 
-_DELTAS: Final = frozenset({TextDelta, ThinkingDelta, ArgumentsDelta})
 _TEMPLATE_TOKENS: Final = 256
 _CALL_TOKENS: Final = 32  # its name and the markup around it
 _UNHEALTHY: Final = (Kind.ENGINE_ERROR, Kind.ENGINE_DIED, Kind.ENGINE_UNREACHABLE, Kind.TIMEOUT)
@@ -53,13 +50,24 @@ class Job(ABC):
 
     def deliver(self, events: list[Event], now: float) -> None:
         """Called by the link's reader. Never waits, and raises only for the worker's misdeeds."""
+        self.take(events, now)
+        self.flush()
+
+    def flush(self) -> None:  # noqa: B027
+        """Must follow `take` before any other task runs."""
+
+    def take(self, events: list[Event], now: float) -> None:
+        """The first half of `deliver`.
+
+        A reader takes a whole message's events and only then flushes their jobs: a system call
+        between two tokens would evict the processor's caches for each of them.
+        """
         cost = 0
         for event in events:
             if self._unpaid + cost >= WINDOW and type(event) is not Failed:
                 raise ProtocolError("more than its credit allows")
-            if type(event) in _DELTAS:
-                tokens: int = event.tokens  # type: ignore[union-attr]
-                size = len(event.text)  # type: ignore[union-attr]
+            if isinstance(event, DELTAS):
+                tokens, size = event.tokens, len(event.text)
                 if tokens > size:
                     raise ProtocolError("a false token count")
                 self.tokens += tokens
@@ -74,8 +82,9 @@ class Job(ABC):
         self.heard, last = now, events[-1]
         if self.first_heard is None and type(last) is not Dropped:
             self.first_heard = now
-        self._held_back |= self._unpaid >= WINDOW
-        if isinstance(last, Done | Failed):
+        if self._unpaid >= WINDOW:
+            self._held_back = True
+        if type(last) is Done or type(last) is Failed:
             self._end(last)  # the engine is free, however slowly the client reads
         self._hand_on(events, cost)
 

@@ -40,7 +40,7 @@ class Outlet(ABC):
     def add(self, event: Event) -> None: ...
 
     @abstractmethod
-    def flush_nowait(self) -> bool:
+    def flush_nowait(self, now: float) -> bool:
         """Whether all that was added is now dealt with. If not, `flush` must follow."""
 
     @abstractmethod
@@ -75,7 +75,7 @@ class WholeReply(Outlet):
     def restart(self) -> None:
         self._reply = Reply()
 
-    def flush_nowait(self) -> bool:
+    def flush_nowait(self, now: float) -> bool:
         return self._body is None
 
     async def flush(self) -> None:
@@ -140,13 +140,13 @@ class StreamedReply(_Stream):
         self._exchange = exchange
         self.headers = exchange.headers
 
-    def flush_nowait(self) -> bool:
+    def flush_nowait(self, now: float) -> bool:
         if not self._pending:
             return True
         written = self._exchange.write_through(self._pending)
         if written is not None:
             self._pending = b""
-            self.keep_alive_at = trio.current_time() + KEEP_ALIVE_SECONDS
+            self.keep_alive_at = now + KEEP_ALIVE_SECONDS
         return bool(written)
 
     async def _send(self, data: bytes) -> None:
@@ -172,7 +172,7 @@ class SocketReply(_Stream):
         super().__init__(writer)
         self._socket = socket
 
-    def flush_nowait(self) -> bool:
+    def flush_nowait(self, now: float) -> bool:
         return not self._pending
 
     async def _send(self, data: bytes) -> None:

@@ -1,7 +1,6 @@
 """An attempt at a request whose client is on this relay."""
 
-from collections.abc import Callable
-from typing import Final
+from typing import Final, Protocol
 
 import trio
 
@@ -15,11 +14,21 @@ from tokenferry.turn.events import Event
 _CAPACITY: Final = WINDOW // OVERHEAD + 4
 
 
+class Shortcut(Protocol):
+    """What the link's reader may do in the place of a task that is waiting."""
+
+    def add(self, events: list[Event], weight: int) -> None:
+        """Turn events into the client's bytes."""
+
+    def flush_nowait(self, now: float) -> bool:
+        """Send those. Returns False if the task has to finish that."""
+
+
 class OwnJob(Job):
     """Carries events from a link's reader to the request's task.
 
     Waking a task costs several times what writing a token does. So while the task waits in
-    `receive`, the reader runs `write_through` in its place.
+    `receive`, the reader writes through to the client in its place.
     """
 
     def __init__(self, fleet: Fleet, worker: Worker, ticket: Ticket | None) -> None:
@@ -28,38 +37,42 @@ class OwnJob(Job):
             _CAPACITY
         )
         self._queued = 0
+        self._unflushed = 0  # the weight that the reader has added and not yet sent
         self._taking = 0  # the weight of what the task is writing
-        self._write_through: Callable[[list[Event], int], bool] | None = None
+        self._shortcut: Shortcut | None = None
 
     def _hand_on(self, events: list[Event], cost: int) -> None:
-        if self._write_through is None or not self._open:
+        if self._shortcut is None or not self._open:
             self._queue(events, cost)
             return
         try:
-            if self._write_through(events, cost):
-                self.pay(cost)
-            else:
-                self._queue([], cost)
+            self._shortcut.add(events, cost)
+            self._unflushed += cost
         except Exception as error:  # the request's trouble, not the link's
             self._queue(error, 0)
 
+    def flush(self) -> None:
+        cost, self._unflushed = self._unflushed, 0
+        if cost and self._shortcut and self._shortcut.flush_nowait(self.heard):
+            self.pay(cost)
+        elif cost:
+            self._queue([], cost)
+
     def _queue(self, item: list[Event] | Exception, cost: int) -> None:
-        self._write_through = None  # or later events would overtake these
+        self._shortcut = None  # or later events would overtake these
         self._queued += 1
         self._send.send_nowait((item, cost))
 
-    async def receive(
-        self, write_through: Callable[[list[Event], int], bool], deadline: float
-    ) -> tuple[list[Event], int] | None:
+    async def receive(self, shortcut: Shortcut, deadline: float) -> tuple[list[Event], int] | None:
         """The next events and their weight, or None at the deadline.
 
-        Calling it says that the client has taken all earlier ones. `write_through` returns whether
-        the client has taken its events; if not, this returns, with none, for the task to flush.
+        Calling it says that the client has taken all earlier ones. Where the shortcut could not
+        send everything, this returns with no events, for the task to flush.
         """
         self.pay(self._taking)
         self._taking = 0
         if not self._queued:
-            self._write_through = write_through
+            self._shortcut = shortcut
         try:
             with trio.move_on_at(deadline):
                 events, self._taking = await self._receive.receive()
@@ -69,4 +82,4 @@ class OwnJob(Job):
                 return events, self._taking if events else 0
             return None
         finally:
-            self._write_through = None
+            self._shortcut = None

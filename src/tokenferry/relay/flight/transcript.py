@@ -32,8 +32,8 @@ class Transcript:
     def __init__(self, ask: Ask) -> None:
         self._ask = ask
         self.text: list[str] = []
-        self.text_tokens = 0
-        self.other_tokens = 0
+        self.tokens = 0
+        self._other_tokens = 0  # those that are not text
         self.dropped: list[str] = []
         #: It holds something that another engine could not carry on from.
         self.tangled = False
@@ -45,15 +45,11 @@ class Transcript:
         self._served: dict[str, int] = {}
         self._owner: str | None = None
 
-    @property
-    def tokens(self) -> int:
-        return self.text_tokens + self.other_tokens
-
     def begin_attempt(self, owner: str | None) -> None:
         """`owner` is the worker's, who earns what is written from here on."""
         self._served = self.served()
         self._owner = owner
-        self._earlier = self.text_tokens, self.tokens
+        self._earlier = self.tokens - self._other_tokens, self.tokens
 
     def served(self) -> dict[str, int]:
         """Tokens by the owner of the worker that wrote them."""
@@ -67,7 +63,7 @@ class Transcript:
         generating = self._ask.operation == "generate"
         if type(event) is TextDelta and generating:
             self.text.append(event.text)
-            self.text_tokens += event.tokens
+            self.tokens += event.tokens
             if self._in_call:
                 self._in_call.discard(self._choice)
             return event
@@ -98,7 +94,8 @@ class Transcript:
     ) -> Event | None:
         match event:
             case TextDelta() | ThinkingDelta():
-                self.other_tokens += event.tokens
+                self.tokens += event.tokens
+                self._other_tokens += event.tokens
                 self._in_call.discard(self._choice)
             case CallStart():
                 self.tangled = True
@@ -106,7 +103,8 @@ class Transcript:
             case ArgumentsDelta():
                 if self._choice not in self._in_call:
                     raise _misbehaved("arguments outside a tool call")
-                self.other_tokens += event.tokens
+                self.tokens += event.tokens
+                self._other_tokens += event.tokens
             case Choice(index):
                 if index >= self._ask.choices:
                     raise _misbehaved("more choices than were asked for")
