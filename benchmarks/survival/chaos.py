@@ -3,7 +3,6 @@
 Exits with 1 unless every answer is exact and the median pause after a kill is under 250 ms.
 """
 
-import argparse
 import asyncio
 import statistics
 import sys
@@ -18,6 +17,7 @@ from itertools import islice, pairwise, takewhile
 from benchmarks.survival import victims
 from benchmarks.survival.clients import Stream, fetch_all, streams
 from benchmarks.survival.engine import Oracle
+from benchmarks.survival.plans import read_plan
 from benchmarks.survival.victims import Blow
 
 PAUSE_TARGET = 0.25
@@ -49,8 +49,7 @@ class Report:
 
     @property
     def continued(self) -> list[Stream]:
-        attempts = self.oracle.attempts
-        return [s for s in self.streams if any(each.offset for each in attempts[s.question])]
+        return [s for s in self.streams if self.oracle.continued(s.question)]
 
     def pauses(self, kind: str) -> list[float]:
         """As clients saw them: from a stricken worker's last piece to its successor's first."""
@@ -107,13 +106,7 @@ async def run(plan: Plan, enough: Callable[[Report], bool] = lambda report: Fals
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in vars(Plan()).items():
-        flag = "--" + name.replace("_", "-")
-        parser.add_argument(flag, type=type(default), default=default, help="default: %(default)s")
-    plan = Plan(**vars(parser.parse_args()))
-    if min(vars(plan).values()) <= 0:
-        parser.error("every number must be above 0")
+    plan = read_plan(Plan, __doc__)
     report = asyncio.run(run(plan))
     print(*report.lines(), sep="\n")
     pauses = report.pauses("kill")

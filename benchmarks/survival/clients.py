@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import ssl
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -67,6 +68,9 @@ class Stream:
     ids: set[str] = field(default_factory=set)
     tokens: int | None = None
     error: str | None = None
+    #: The connection failed, so `error` is the client's own and no dialect's.
+    cut_off: bool = False
+    status: int = 0
     headers: dict[str, str] = field(default_factory=dict)
     started: float = 0.0
     ended: float = 0.0
@@ -137,17 +141,19 @@ async def fetch(session: aiohttp.ClientSession, url: str, stream: Stream) -> Non
     stream.started = time.monotonic()
     try:
         async with session.post(url + path, json=body) as response:
-            stream.headers = dict(response.headers)
+            stream.status, stream.headers = response.status, dict(response.headers)
             if response.status != 200:
                 stream.error = f"{response.status} {await response.text()}"
             async for line in response.content:
                 stream.take(line)
     except (aiohttp.ClientError, TimeoutError) as error:
-        stream.error = repr(error)
+        stream.error, stream.cut_off = repr(error), True
     stream.ended = time.monotonic()
 
 
-async def fetch_all(url: str, key: str, wanted: Iterable[Stream], at_once: int) -> list[Stream]:
+async def fetch_all(
+    url: str, key: str, wanted: Iterable[Stream], at_once: int, tls: ssl.SSLContext | None = None
+) -> list[Stream]:
     wanted, done = iter(wanted), []
 
     async def client() -> None:
@@ -156,7 +162,7 @@ async def fetch_all(url: str, key: str, wanted: Iterable[Stream], at_once: int) 
             done.append(stream)
 
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
+        connector=aiohttp.TCPConnector(limit=0, ssl=tls or True),
         headers={"authorization": f"Bearer {key}"},
         timeout=aiohttp.ClientTimeout(total=_STREAM_SECONDS),
     ) as session:

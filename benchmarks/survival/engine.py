@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import accumulate, islice
 from types import SimpleNamespace
 
 from aiohttp import web
@@ -42,6 +42,12 @@ def tokens_after(question: str, text: str = "") -> Iterator[str]:
         state, left = zlib.crc32(word.encode(), state), left - len(word)
 
 
+def tokens_in(question: str, text: str) -> int | None:
+    """How many tokens of the true answer `text` is. None if the answer does not begin so."""
+    starts = list(accumulate(tokens_after(question), initial=""))
+    return starts.index(text) if text in starts else None
+
+
 @dataclass
 class Attempt:
     worker: str
@@ -58,6 +64,9 @@ class Oracle:
         self.attempts: dict[str, list[Attempt]] = defaultdict(list)
         self._gap = 1 / tokens_per_second
         self._persona = LlamaCpp(SimpleNamespace(models=[MODEL]), slots=slots, can=())
+
+    def continued(self, question: str) -> bool:
+        return any(attempt.offset for attempt in self.attempts[question])
 
     @asynccontextmanager
     async def serving(self, workers: list[str]) -> AsyncIterator[None]:
@@ -102,4 +111,6 @@ class Oracle:
             await asyncio.sleep(self._gap)
             await response.write(wire.say(token))
         reason = "length" if next(rest, None) else "stop"
-        await response.write_eof(wire.end(End(reason, PROMPT_TOKENS, len(tokens))))
+        # As a real engine does, it counts the answer so far as part of its prompt.
+        prompt = PROMPT_TOKENS + (tokens_in(question, begun) or 0)
+        await response.write_eof(wire.end(End(reason, prompt, len(tokens))))

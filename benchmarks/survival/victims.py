@@ -19,11 +19,18 @@ FREEZE_SECONDS = 16.0
 BLOWS = ("kill", "freeze", "kill", "restart")
 
 
+def output_of(*arguments: object) -> str:
+    if (done := run(*arguments)).returncode:
+        raise RuntimeError(done.stderr)
+    return done.stdout
+
+
+def add_key(name: str, *flags: object) -> str:
+    return re.search(KEY_PREFIX + r"\S+", output_of("key", "add", name, *flags))[0]
+
+
 def new_key(data: Path | str, role: str) -> str:
-    made = run("key", "add", role, "--role", role, "--data", data)
-    if made.returncode:
-        raise RuntimeError(made.stderr)
-    return re.search(KEY_PREFIX + r"\S+", made.stdout)[0]
+    return add_key(role, "--role", role, "--data", data)
 
 
 class Victim:
@@ -59,8 +66,8 @@ class Victim:
         await self.start()
 
 
-def worker(name: str, relay_url: str, engine_url: str, key: str) -> Victim:
-    arguments = ("worker", relay_url, "--engine", engine_url, "--name", name)
+def worker(name: str, relay_url: str, engine_url: str, key: str, *flags: object) -> Victim:
+    arguments = ("worker", relay_url, "--engine", engine_url, "--name", name, *flags)
     both = r"(?s)Connected to.*Sharing|Sharing.*Connected to"
     return Victim(name, *arguments, ready=both, env={"TOKENFERRY_KEY": key})
 

@@ -1,0 +1,1 @@
+"""Benchmarks of many relays on one Valkey: `chaos` and `hop`."""
