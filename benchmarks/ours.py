@@ -15,7 +15,7 @@ from tokenferry.link.frames import MAX_SLOTS
 
 COMMAND = (sys.executable, "-m", "tokenferry")
 #: Checked on every request, and never reached.
-_LIMITS = "--concurrent 100000 --requests-per-minute 10000000 --tokens-per-day 100000000000"
+LIMITS = "--concurrent 100000 --requests-per-minute 10000000 --tokens-per-day 100000000000"
 
 
 @functools.cache
@@ -27,7 +27,7 @@ def _keys() -> tuple[tempfile.TemporaryDirectory[str], dict[str, str]]:
         argv = [*COMMAND, "key", "add", role, "--role", role, "--data", data.name, *flags]
         return run(argv, environment(Path(data.name))).strip()
 
-    return data, {"client": add("client", *_LIMITS.split()), "worker": add("worker")}
+    return data, {"client": add("client", *LIMITS.split()), "worker": add("worker")}
 
 
 def worker_key() -> str:

@@ -23,7 +23,7 @@ from benchmarks.cluster.rig import Cluster, running_cluster, until
 from benchmarks.engine import cue
 from benchmarks.meter import Stopwatch, memory
 from benchmarks.rig import Rig, engine_rig
-from benchmarks.rows.idle_workers import _stand_in
+from benchmarks.rows.idle_workers import stand_in
 from benchmarks.rows.row import Figures, Options, divide, losses
 from benchmarks.rows.streams import stream_load
 from benchmarks.survival.plans import read_plan
@@ -232,7 +232,7 @@ async def fleet(plan: Plan) -> list[bool]:
             idle, empty = {}, _held(cluster)
             for size in sizes:
                 for wait, index in enumerate(range(len(links), size)):
-                    links.append(asyncio.create_task(_stand_in(session, url, index, wait / _RAMP)))
+                    links.append(asyncio.create_task(stand_in(session, url, index, wait / _RAMP)))
                 await asyncio.sleep(wait / _RAMP)
                 await cluster.settled(size)
                 idle[size] = await _steady(cluster, plan.seconds)

@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager, closing
 
-from benchmarks.ours import _LIMITS
+from benchmarks.ours import LIMITS
 from benchmarks.processes import fetch
 from benchmarks.survival import victims
 from tests.support.nginx import free_ports
@@ -39,7 +39,7 @@ class Cluster:
 
     async def add_key(self, name: str, role: str = "client") -> str:
         flags = ["--role", role, "--valkey", self.valkey.url]
-        flags += _LIMITS.split() if role == "client" else ()
+        flags += LIMITS.split() if role == "client" else ()
         self.keys[name] = await asyncio.to_thread(victims.add_key, name, *flags)
         return self.keys[name]
 

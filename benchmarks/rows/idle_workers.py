@@ -19,7 +19,7 @@ from tokenferry.worker.engines.openai import GENERATING
 _BEAT_SECONDS = liveness.BEAT_AFTER * liveness.TICK
 
 
-async def _stand_in(session: aiohttp.ClientSession, url: str, index: int, wait: float) -> None:
+async def stand_in(session: aiohttp.ClientSession, url: str, index: int, wait: float) -> None:
     """Returns if the link ends, or if the relay is silent for longer than a worker would bear."""
     await asyncio.sleep(wait)
     offer = frames.EngineOffer(0, "openai", 4, (Model(MODEL, GENERATING),))
@@ -54,7 +54,7 @@ async def _measure(options: Options) -> Lines:
         connector = aiohttp.TCPConnector(limit=0)
         async with aiohttp.ClientSession(connector=connector, headers=headers) as session:
             waits = (joining * index / count for index in range(count))
-            tasks = [asyncio.create_task(_stand_in(session, url, *w)) for w in enumerate(waits)]
+            tasks = [asyncio.create_task(stand_in(session, url, *w)) for w in enumerate(waits)]
             await asyncio.sleep(joining + 1)
             with Stopwatch(rig.parts) as watch:
                 await asyncio.sleep(beats * _BEAT_SECONDS)

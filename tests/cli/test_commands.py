@@ -10,8 +10,9 @@ import pytest
 import trio
 
 from tests.support.keys import bearer
-from tests.support.processes import run, started
-from tests.support.stack import chat_body, in_thread
+from tests.support.processes import TOKENFERRY, run, started
+from tests.support.stack import chat_body, in_thread, until
+from tokenferry.relay.store.records import Claim
 from tokenferry.relay.store.sqlite import open_sqlite
 from tokenferry.relay.store.usage import Batch, Group, Row, Totals
 from tokenferry.runtime.settings import UsageError
@@ -139,3 +140,41 @@ async def test_a_store_from_a_newer_release_or_a_broken_one_is_named(tmp_path):
     with pytest.raises(UsageError, match="cannot open the store"):
         async with open_sqlite(str(tmp_path)):
             pass
+
+
+async def test_a_log_on_a_full_disk_stops_no_answers(stack, tmp_path):
+    shell = ["sh", "-c", 'exec "$@" 2>/dev/full', "sh", *TOKENFERRY]
+    with started("relay", "--open", "--bind", "0", "--data", tmp_path, program=shell) as relay:
+        url = await in_thread(lambda: relay.url)
+        async with httpx2.AsyncClient(base_url=url, trust_env=False) as http:
+            await join(stack, http)
+            assert (await http.post("/v1/chat", json=chat_body())).status_code == 200
+            assert (await http.post("/v1/chat", json={})).status_code == 400
+
+
+async def test_a_full_database_loses_no_usage_and_still_reads_keys(stack):
+    relay, _ = await stack.simple()
+    store = relay.core.store
+    await store._select("PRAGMA max_page_count = 1")
+    while not relay.core.books.failing:
+        assert (await relay.chat()).status_code == 200
+        await relay.core.books.save()
+    await relay.core.gate.refresh()
+    await store._select("PRAGMA max_page_count = 100000")
+    await until(lambda: not relay.core.flights)
+    await relay.core.books.save()
+    counted = relay.core.metrics.text().decode()
+    assert f'outcome="ok"}} {len(await store.rows(10**6))}.0' in counted
+
+
+async def test_up_serves_tools_and_leaves_no_claim_behind(stack, tmp_path):
+    engine = await stack.engine()
+    with started("up", "--bind", "0", "--data", tmp_path, "--engine", engine.url) as up:
+        body = chat_body(tools=[{"type": "function", "function": {"name": "f"}}])
+        async with httpx2.AsyncClient(trust_env=False) as http:
+            url = await in_thread(lambda: up.url)
+            assert (await http.post(f"{url}/v1/chat", json=body)).status_code == 200
+        up.popen.terminate()
+        await in_thread(up.popen.wait)
+    async with open_sqlite(str(tmp_path)) as store:
+        assert await store.all(Claim) == []

@@ -25,6 +25,7 @@ from tests.dialects.samples import FULL
 from tests.dialects.sdks import final_message
 from tests.support.wires import Call, End, Say, Think
 from tokenferry.dialects import anthropic
+from tokenferry.dialects.table import DIALECTS, read_request
 from tokenferry.turn.events import Done, Usage
 from tokenferry.turn.models import Listing, Model
 
@@ -131,3 +132,9 @@ def test_the_model_list_has_the_sdks_shape():
     [entry] = anthropic.model_list([listing])["data"]
     assert ModelInfo.model_validate(entry).id == "org/m"
     assert anthropic.model_list([])["first_id"] is None
+
+
+def test_a_role_may_be_in_any_letter_case():
+    body = b'{"model": "m", "max_tokens": 1, "messages": [{"role": "USER", "content": "a"}]}'
+    fields, request = read_request(DIALECTS["anthropic.messages"], body)
+    assert request.messages[0].role == fields["messages"][0]["role"] == "user"

@@ -118,13 +118,16 @@ async def test_a_client_that_stops_reading_delays_nobody_and_loses_its_slot(stac
 
 async def test_bodies_held_at_once_have_a_budget(stack):
     hold = Hold()
-    relay, engine = await stack.simple(script=[hold, End()], relay={"body_budget_mb": 1})
+    relay, engine = await stack.simple(
+        script=[hold, Say("y" * 500_000), End()], relay={"body_budget_mb": 1}
+    )
     first = Later(stack, relay.chat, padding="x" * 700_000)
     await until(lambda: engine.open)
     refused = await relay.chat(padding="x" * 700_000)
     assert (refused.status_code, refused.headers["retry-after"]) == (503, "2")
     hold.release()
-    await first
+    assert (await first).status_code == 200  # a full budget ends no answer
+    await until(lambda: relay.core.budget.held == 0)
     assert (await relay.chat(padding="x" * 700_000)).status_code == 200
 
 

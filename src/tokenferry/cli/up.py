@@ -53,7 +53,7 @@ def up(settings: Any) -> None:
 async def _run(settings: Any) -> None:
     relay, sharing = part(settings, RelaySettings), part(settings, WorkerSettings)
     host = parse_bind(relay.bind)[0]
-    relay.open = is_loopback(host)
+    relay.open_clients |= is_loopback(host)
     relay.hosts = [*relay.hosts, "localhost", "127.0.0.1", "[::1]", host]
     listening = listen(relay.bind)  # before any download, so that a busy port is found at once
     port = listening[1].insecure_sockets[0].getsockname()[1]
@@ -63,12 +63,13 @@ async def _run(settings: Any) -> None:
     public = Address(False, host if host == near else socket.gethostname(), port, "")
 
     async with serving(relay, listening=listening) as server, trio.open_nursery() as nursery:
+        # Neither key is stored, so that starts leave no live keys behind.
+        own, sharing.key = Key.make("up", "worker")
+        server.relay.gate.lend(own)
         secret = None
-        if not relay.open:  # neither key is stored, so that starts leave no live keys behind
+        if not relay.open_clients:
             client, secret = Key.make("up", "client")
-            own, sharing.key = Key.make("up", "worker")
             server.relay.gate.lend(client)
-            server.relay.gate.lend(own)
         invite = partial(_invite, server, public.url, secret)
         nursery.start_soon(_work, server, sharing, settings.model, invite)
         await run_as_process(server)

@@ -9,13 +9,13 @@ from typing import Final
 
 from tokenferry.link import frames
 from tokenferry.link.credit import OVERHEAD, PIECE
-from tokenferry.link.frames import Cancel, Events, Piece, Start
+from tokenferry.link.frames import Cancel, Events, Piece, Received, Start
 from tokenferry.turn.events import DELTAS, Event
 
 #: Body bytes in flight. A cancel or a heartbeat waits behind no more, whatever the kernel buffers.
 UPLOAD_WINDOW: Final = 8 * PIECE
 #: A worker reports `Received` once it has this much, so small requests cost no reply.
-RECEIPT_STEP: Final = 2 * PIECE
+_RECEIPT_STEP: Final = 2 * PIECE
 #: A batch closes at this weight, which keeps it well below `MAX_MESSAGE`.
 _BATCH_WEIGHT: Final = 4 * PIECE
 
@@ -31,6 +31,7 @@ class Outbox:
         self._closed_batches: list[list[object]] = []
         self._uploads: dict[int, memoryview] = {}
         self._upload_room = UPLOAD_WINDOW
+        self._unacknowledged = 0
 
     def put(self, frame: object, weight: int = 0) -> None:
         self._frames.append(frame)
@@ -60,6 +61,13 @@ class Outbox:
 
     def abandon_upload(self, stream: int) -> None:
         self._uploads.pop(stream, None)
+
+    def acknowledge(self, size: int) -> None:
+        """So many bytes of the peer's uploads have arrived."""
+        self._unacknowledged += size
+        if self._unacknowledged >= _RECEIPT_STEP:
+            self.put(Received(self._unacknowledged))
+            self._unacknowledged = 0
 
     def received(self, size: int) -> bool:
         """Return whether so much had been sent."""

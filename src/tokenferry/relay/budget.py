@@ -19,8 +19,9 @@ class Hold:
         self._budget = budget
         self.size = 0
 
-    def grow(self, size: int) -> None:
-        if self._budget.held + size > self._budget.limit:
+    def grow(self, size: int, *, times: int = 1) -> None:
+        """A reply may take the total to several `times` the limit, so uploads never end one."""
+        if self._budget.held + size > self._budget.limit * times:
             message = "the relay is holding too many large requests; try again shortly"
             raise Failure(Kind.UNAVAILABLE, message, retry_after=2)
         self._budget.held += size

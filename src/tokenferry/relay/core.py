@@ -141,7 +141,7 @@ class Relay:
     def _claim_models(self, worker: Worker) -> None:
         for offer in worker.offers if worker.trusted else ():
             for model in offer.models:
-                self.gate.claim(model_key(model.name))
+                self.gate.claim(model_key(model.name), worker.caller)
 
     async def overview(self) -> overview.Overview:
         """Of the whole cluster, if there is one."""

@@ -123,7 +123,11 @@ class Router:
         if not self._targets(name, caller):
             message = f"you may not use the model {name!r}; {self.available(caller)}"
             return Failure(Kind.FORBIDDEN, message, field="model")
-        message = f"model {name[:_MAX_NAME]!r} not found; {self.available(caller)}"
+        problem = "not found"
+        if any(self._fleet.listing(key) for key, _ in self._targets(name, caller)):
+            why = "your key is private" if caller.terms.private else "its name is reserved"
+            problem = f"is shared only by untrusted workers, and {why}"
+        message = f"model {name[:_MAX_NAME]!r} {problem}; {self.available(caller)}"
         return Failure(Kind.MODEL_NOT_FOUND, message, field="model")
 
     def available(self, caller: Caller) -> str:

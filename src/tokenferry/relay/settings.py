@@ -75,7 +75,12 @@ class RelaySettings(StoreSettings, kw_only=True):
 
     max_body_mb: Annotated[float, about("The largest request body, in MiB.", gt=0, le=1024)] = 64
     body_budget_mb: Annotated[
-        float, about("All request bodies and replies held at once, in MiB.", gt=0, le=2**30)
+        float,
+        about(
+            "All request bodies held at once, in MiB. Replies may add as much again.",
+            gt=0,
+            le=2**30,
+        ),
     ] = 512
     max_queue: Annotated[int, about("Waiting requests per model.", ge=0)] = 4096
     max_queue_per_caller: Annotated[int, about("Of those, from one key or address.", ge=0)] = 1024

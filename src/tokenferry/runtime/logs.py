@@ -1,7 +1,8 @@
 """One structured line per event, on stderr. Prompts and secrets never go in."""
 
+import contextlib
 import logging
-import sys
+import os
 import traceback
 from typing import Literal
 
@@ -31,6 +32,16 @@ def _text(_logger: object, _method: str, fields: EventDict) -> str:
     return " ".join([head, *(f"{k}={v!r}" for k, v in fields.items() if v is not None)])
 
 
+class _Stderr:
+    """A full disk or a closed pipe loses log lines, never answers."""
+
+    def msg(self, line: str) -> None:
+        with contextlib.suppress(OSError):
+            os.write(2, f"{line}\n".encode(errors="replace"))
+
+    debug = info = warning = error = msg
+
+
 def configure(level: Level, style: Style) -> None:
     structlog.configure(
         processors=[
@@ -39,6 +50,6 @@ def configure(level: Level, style: Style) -> None:
             structlog.processors.JSONRenderer() if style == "json" else _text,
         ],
         wrapper_class=structlog.make_filtering_bound_logger(getattr(logging, level.upper())),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _Stderr(),
         cache_logger_on_first_use=True,
     )

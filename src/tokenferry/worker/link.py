@@ -20,12 +20,10 @@ from tokenferry.link.frames import (
     Offers,
     Piece,
     ProtocolError,
-    Received,
     Start,
     Welcome,
 )
 from tokenferry.link.liveness import TICK
-from tokenferry.link.outbox import RECEIPT_STEP
 from tokenferry.runtime.link_end import LinkEnd
 from tokenferry.runtime.settings import UsageError
 from tokenferry.turn.events import Failed
@@ -63,7 +61,6 @@ class Link:
         #: The relay is draining, so it is time to dial again.
         self.leaving = trio.Event()
         self._held = 0
-        self._unreceipted = 0
         self._unanswered = 0
 
     async def run(self) -> None:
@@ -147,10 +144,7 @@ class Link:
             self._receive(start.stream, b"")
 
     def _receive(self, id: int, data: bytes) -> None:
-        self._unreceipted += len(data)
-        if self._unreceipted >= RECEIPT_STEP:
-            self._end.outbox.put(Received(self._unreceipted))
-            self._unreceipted = 0
+        self._end.outbox.acknowledge(len(data))
         if (stream := self.streams.get(id)) is None or stream.body is None:
             return
         stream.body += data

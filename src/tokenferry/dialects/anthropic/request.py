@@ -5,7 +5,7 @@ from typing import Any, Final, Literal
 from msgspec import Struct
 
 from tokenferry.dialects.anthropic.common import NAME
-from tokenferry.dialects.openai.chat_request import NO_PARAMETERS
+from tokenferry.dialects.openai.chat_request import NO_PARAMETERS, read_role
 from tokenferry.dialects.wire import (
     Stops,
     TokenLimit,
@@ -49,6 +49,8 @@ _OWNERS: Final = (
 #: The client runs these, but their definitions are built into Claude.
 _BUILT_IN: Final = ("bash_", "text_editor_", "computer_", "memory_")
 
+_ROLES: Final[dict[str, Role]] = {"user": "user", "assistant": "assistant", "system": "system"}
+
 
 class _Source(Struct):
     type: str = "base64"
@@ -78,7 +80,7 @@ class _Block(Struct):
 
 
 class _Message(Struct):
-    role: Role
+    role: str
     content: Any
 
 
@@ -154,8 +156,10 @@ def read(body: Json) -> Request:
     if system := [p for p in system if not (type(p) is Text and p.text.startswith(BILLING_HEADER))]:
         request.messages.append(Message("system", system))
     for index, message in enumerate(fields.messages):
-        parts = _read_content(request, message.content, f"messages[{index}].content", message.role)
-        request.messages.append(Message(message.role, parts))
+        role = read_role(message.role, f"messages[{index}].role", _ROLES)
+        body["messages"][index]["role"] = role
+        parts = _read_content(request, message.content, f"messages[{index}].content", role)
+        request.messages.append(Message(role, parts))
     pair_results(request.messages)
     request.must_continue = request.prefill is not None
 

@@ -113,10 +113,10 @@ class _Chat(Generation, kw_only=True):
     modalities: list[str] | None = None
 
 
-def read_role(role: str, field: str) -> Role:
-    if role.lower() not in ROLES:
-        raise invalid(field, f"must be one of {', '.join(ROLES)}")
-    return ROLES[role.lower()]
+def read_role(role: str, field: str, roles: dict[str, Role] = ROLES) -> Role:
+    if role.lower() not in roles:
+        raise invalid(field, f"must be one of {', '.join(roles)}")
+    return roles[role.lower()]
 
 
 def read_tools(request: Request, tools: object) -> None:

@@ -71,8 +71,9 @@ class Gate:
         """Honour a key until this process ends, without storing it."""
         self._lent[key.digest] = self._keys[key.digest] = key
 
-    def claim(self, model_key: str) -> None:
-        if model_key not in self.claims:
+    def claim(self, model_key: str, by: Caller | None) -> None:
+        """A lent key claims nothing, or a trial run would bind the data folder's next relay."""
+        if model_key not in self.claims and not (by and by.key and by.key.digest in self._lent):
             self.claims.add(model_key)
             self._unsaved_claims.add(model_key)
 

@@ -18,7 +18,7 @@ from tokenferry.link.frames import (
     Received,
     Start,
 )
-from tokenferry.link.outbox import RECEIPT_STEP, Outbox
+from tokenferry.link.outbox import Outbox
 from tokenferry.relay.cluster.guest import Guest
 from tokenferry.relay.cluster.messages import (
     Entry,
@@ -92,7 +92,7 @@ class Peer:
 
     def _begin_epoch(self, epoch: int) -> None:
         self._epoch = epoch
-        self._sent = self._expected = self._silent = self._unreceipted = 0
+        self._sent = self._expected = self._silent = 0
         guests, self.guests = self.guests, {}
         # Those that wait go first, or freeing a slot would start one.
         for guest in sorted(guests.values(), key=lambda guest: not guest.waiting):
@@ -148,15 +148,19 @@ class Peer:
             return
         self._expected += 1
         self._silent, now = 0, trio.current_time()
+        served = []
         try:
             for frame in decode_hop(parcel.frames):
                 if type(frame) is not Events:
                     self._take(frame)
                 elif job := self._jobs.get(frame.stream):
-                    job.deliver(frame.events, now)
+                    job.take(frame.events, now)
+                    served.append(job)
         except ProtocolError as error:
             self.reset(f"it sent {error}")
             self.outbox.put(Beat())
+        for job in served:
+            job.flush()
 
     def _take(self, frame: HopFrame) -> None:
         match frame:
@@ -165,10 +169,7 @@ class Peer:
             case Introduction(id) if guest := self.guests.get(id):
                 guest.introduction = frame
             case Piece(id, data):
-                self._unreceipted += len(data)
-                if self._unreceipted >= RECEIPT_STEP:
-                    self.outbox.put(Received(self._unreceipted))
-                    self._unreceipted = 0
+                self.outbox.acknowledge(len(data))
                 if guest := self.guests.get(id):
                     guest.receive(data)
             case Credit(id, amount) if guest := self.guests.get(id):

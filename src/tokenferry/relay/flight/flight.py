@@ -258,7 +258,7 @@ class Flight:
 
     def add(self, events: list[Event], weight: int) -> None:
         transcript = self.transcript
-        self._hold.grow(weight)
+        self._hold.grow(weight, times=2)
         for received in events:
             if self._finished:
                 return
