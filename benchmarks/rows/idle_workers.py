@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 
 import aiohttp
 
@@ -25,21 +26,16 @@ async def stand_in(session: aiohttp.ClientSession, url: str, index: int, wait: f
     offer = frames.EngineOffer(0, "openai", 4, (Model(MODEL, GENERATING),))
     hello = frames.Hello(frames.VERSION, f"idle-{index}", frozenset(DIALECTS))
     async with session.ws_connect(url) as socket:
-
-        async def beat() -> None:
-            while True:
-                await asyncio.sleep(_BEAT_SECONDS)
-                await socket.send_bytes(frames.encode([frames.Beat()]))
-
         await socket.send_bytes(frames.encode([hello]))
         await socket.send_bytes(frames.encode([frames.Offers([offer])]))
-        beating = asyncio.create_task(beat())
-        try:
-            patience = liveness.DEAD_AFTER * liveness.TICK
-            while (await socket.receive(patience)).type is aiohttp.WSMsgType.BINARY:
-                pass
-        finally:
-            beating.cancel()
+        spoke = time.monotonic()
+        patience = liveness.DEAD_AFTER * liveness.TICK
+        while (message := await socket.receive(patience)).type is aiohttp.WSMsgType.BINARY:
+            said = frames.decode_down(message.data)
+            # A relay that is sending jobs sends no beats, and a real worker would be answering.
+            if frames.Beat() in said or time.monotonic() - spoke > _BEAT_SECONDS:
+                spoke = time.monotonic()
+                await socket.send_bytes(frames.encode([frames.Beat()]))
 
 
 async def _measure(options: Options) -> Lines:

@@ -15,9 +15,10 @@ class Liveness:
     tick, not a long silence, and does not drop peers that are alive.
     """
 
-    __slots__ = ("unheard", "unspoken")
+    __slots__ = ("_beat_after", "unheard", "unspoken")
 
-    def __init__(self) -> None:
+    def __init__(self, beat_after: int) -> None:
+        self._beat_after = beat_after
         self.unheard = 0
         self.unspoken = 0
 
@@ -31,4 +32,4 @@ class Liveness:
 
     @property
     def beat_due(self) -> bool:
-        return self.unspoken >= BEAT_AFTER
+        return self.unspoken >= self._beat_after

@@ -55,7 +55,7 @@ class LinkedWorker(Worker):
         super().__init__(hello.name, hello.dialects, trusted=trusted)
         self.gpus = hello.gpus
         self._fleet = fleet
-        self._end = LinkEnd()
+        self._end = LinkEnd(leads=True)
         self._end.outbox.put(Welcome(min(hello.version, frames.VERSION), __version__))
         self._jobs: dict[int, Job] = {}
         self._stream_ids = itertools.count()
@@ -89,16 +89,19 @@ class LinkedWorker(Worker):
         try:
             while (message := await socket.receive()) is not None:
                 self._end.liveness.unheard = 0
-                served: list[Job] = []
-                try:
-                    self._take(frames.decode_up(message), len(message), served)
-                finally:
-                    for job in served:
-                        job.flush()
+                self._take_message(message)
                 if self._waste > self._most_waste:
                     raise ProtocolError("a flood of frames")
         except ProtocolError as error:
             self.dismiss(f"the worker sent {error}", final=False)
+
+    def _take_message(self, message: bytes | str) -> None:
+        served: list[Job] = []
+        try:
+            self._take(frames.decode_up(message), len(message), served)
+        finally:
+            for job in served:
+                job.flush()
 
     def _take(self, received: list[Up], size: int, served: list[Job]) -> None:
         now, jobs, useful = trio.current_time(), self._jobs, 0

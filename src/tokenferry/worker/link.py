@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from typing import TYPE_CHECKING, Final
 
 import trio
@@ -11,6 +12,7 @@ from tokenferry.dialects.table import DIALECTS
 from tokenferry.link import frames
 from tokenferry.link.frames import (
     COUNTS_AT_ONCE,
+    Beat,
     Cancel,
     Credit,
     Down,
@@ -47,7 +49,7 @@ class _Stream:
         self.start = start
         self.sender = sender
         self.scope = trio.CancelScope()
-        self.body: bytearray | None = bytearray()  # None once it is whole
+        self.body: io.BytesIO | None = io.BytesIO()  # None once it is whole
         self.size = start.size + len(start.continuation)
 
 
@@ -55,7 +57,7 @@ class Link:
     def __init__(self, worker: Worker, socket: Socket) -> None:
         self._worker = worker
         self._socket = socket
-        self._end = LinkEnd()
+        self._end = LinkEnd(leads=False)
         self.streams: dict[int, _Stream] = {}
         self.welcomed = trio.Event()
         #: The relay is draining, so it is time to dial again.
@@ -114,6 +116,8 @@ class Link:
                 stream.sender.ended = True
                 stream.scope.cancel()
                 self._forget(stream)
+            case Beat():
+                self._end.beat()
             case Welcome():
                 self.welcomed.set()
             case Leaving():
@@ -147,11 +151,11 @@ class Link:
         self._end.outbox.acknowledge(len(data))
         if (stream := self.streams.get(id)) is None or stream.body is None:
             return
-        stream.body += data
-        if len(stream.body) > stream.start.size:
+        stream.body.write(data)
+        if stream.body.tell() > stream.start.size:
             raise ProtocolError("a body longer than it announced")
-        if len(stream.body) == stream.start.size:
-            self._nursery.start_soon(self._serve, stream, bytes(stream.body))
+        if stream.body.tell() == stream.start.size:
+            self._nursery.start_soon(self._serve, stream, stream.body.getvalue())
             stream.body = None
 
     async def _serve(self, stream: _Stream, body: bytes) -> None:

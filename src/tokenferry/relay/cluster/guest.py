@@ -1,5 +1,6 @@
 """Another relay's request, running on one of this relay's workers."""
 
+import io
 from collections.abc import Callable
 
 from tokenferry.link.credit import weight
@@ -39,7 +40,7 @@ class Guest:
         self._outbox = outbox
         self._start = start
         self._gone = gone
-        self._pieces: list[bytes] = []
+        self._body = io.BytesIO()
         self._missing = start.size
         self._ticket: Ticket | None = None
         self._job: _Forwarding | None = None
@@ -49,7 +50,7 @@ class Guest:
         return self._ticket is not None and self._ticket.waiting
 
     def receive(self, piece: bytes) -> None:
-        self._pieces.append(piece)
+        self._body.write(piece)
         self._missing -= len(piece)
         if self._missing == 0:
             self._queue()
@@ -88,8 +89,8 @@ class Guest:
     def _begin(self) -> None:
         assert self.engine is not None
         self._job = _Forwarding(self._fleet, self.engine.handle.worker, self._ticket, self)
-        body, self._pieces = b"".join(self._pieces), []
-        self._job.start(self._start, body)
+        self._job.start(self._start, self._body.getvalue())
+        self._body.close()
 
     def forward(self, events: list[Event]) -> None:
         for event in events:

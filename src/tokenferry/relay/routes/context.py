@@ -1,5 +1,6 @@
 """What a route has to work with, and the steps that all routes take alike."""
 
+import io
 from collections.abc import Awaitable, Callable
 from typing import Any, Final, Literal, TypeVar
 
@@ -58,7 +59,7 @@ class Call:
         if headers.get("content-encoding", "identity").lower() != "identity":
             raise Failure(Kind.BAD_REQUEST, "send the body uncompressed, without Content-Encoding")
         announced = headers.get("content-length", 0, type=int)
-        pieces: list[bytes] = []
+        body = io.BytesIO()  # it grows in place; joining 50 MB at the end would stall every stream
         began = trio.current_time()
         with trio.move_on_after(settings.client_timeout) as patience:
             if announced <= limit:
@@ -66,7 +67,7 @@ class Call:
                     hold.grow(len(piece))
                     if hold.size > limit:
                         break
-                    pieces.append(piece)
+                    body.write(piece)
                     earned = began + hold.size / _SLOWEST_UPLOAD
                     patience.deadline = min(earned, trio.current_time()) + settings.client_timeout
         if patience.cancelled_caught:
@@ -74,7 +75,7 @@ class Call:
         if max(announced, hold.size) > limit:
             message = f"the request's body is larger than the limit of {limit / MIB:g} MiB"
             raise Failure(Kind.TOO_LARGE, message)
-        return b"".join(pieces)
+        return body.getvalue()
 
     async def small_body(self) -> bytes:
         with Hold(self.relay.budget) as hold:

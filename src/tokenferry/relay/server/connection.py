@@ -200,6 +200,7 @@ class Connection(TCPServer):
         while data := await self.receive():
             if begins and self._idle and (refusal := self._all.shedder.refusal(data)):
                 await self.protocol_send(RawData(refusal))
+                self._all.heard_from(self)
                 self._set_idle(True)
                 continue
             await self.protocol.handle(RawData(data))
