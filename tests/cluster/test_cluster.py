@@ -252,3 +252,12 @@ async def test_a_valkey_that_lost_its_data_locks_nobody_out(stack, valkey):
     valkey.command("FLUSHALL")
     await until(far.core.problems)
     assert (await far.chat(headers=headers)).status_code == 200
+
+
+async def test_relays_finding_their_step_again_cost_a_request_no_attempt(stack):
+    near, far = await relays(stack, attempts=1)
+    await stack.worker(far, await stack.engine())
+    await seen(near)
+    await until(lambda: near.core.id in far.core.backend.peers)
+    far.core.backend.peers[near.core.id].reset("an outage that only it saw")
+    assert (await near.chat()).status_code == 200

@@ -90,7 +90,8 @@ async def test_a_lost_worker_gives_its_clients_an_error(stack, clock, fate):
     await pass_time(clock, 15)
     assert relay.core.fleet.workers == {}
     await pass_time(clock, 4)
-    assert events_of((await streamed).text)[-1]["error"]["code"] == "worker_lost"
+    code = "worker_lost" if fate == "dies" else "worker_silent"
+    assert events_of((await streamed).text)[-1]["error"]["code"] == code
     assert (await whole).status_code == 502
     await until(lambda: engine.open == 0)  # the worker, too, has found the network dead
 

@@ -172,6 +172,20 @@ async def test_a_failing_worker_is_passed_over_rested_and_tried_again(stack, clo
     assert len(bad.calls) == 4
 
 
+async def test_a_request_outlasts_three_frozen_workers_in_a_row(stack, clock):
+    relay, engine = await stack.relay(), await stack.engine()
+    reply = None
+    for number in range(1, 4):
+        tap = await stack.wiretap(relay)
+        await stack.worker(relay, engine, via=tap)
+        tap.frozen = True
+        reply = reply or Later(stack, relay.chat)
+        await until(lambda: any(f.attempts == number for f in relay.core.flights.values()))  # noqa: B023
+        await pass_time(clock, 16)
+    await stack.worker(relay, engine)
+    assert (await reply).status_code == 200
+
+
 async def test_retries_are_bounded(stack):
     relay, engines = await fleet_of(stack, *[[BROKEN]] * 5)
     assert ((await relay.chat()).status_code, sorted(calls(engines))) == (502, [0, 0, 1, 1, 1])

@@ -25,6 +25,7 @@ from tokenferry.relay.flight.job import Job
 from tokenferry.relay.server.exchange import SocketExchange
 from tokenferry.runtime.link_end import LinkEnd
 from tokenferry.runtime.logs import log
+from tokenferry.turn.failure import Kind
 
 _HELLO_SECONDS: Final = 10.0
 _FAREWELL_SECONDS: Final = 1.0
@@ -77,7 +78,7 @@ class LinkedWorker(Worker):
         finally:
             self._fleet.leave(self)
             for job in list(self._jobs.values()):
-                job.lose()
+                job.lose(Kind.WORKER_SILENT if self._end.liveness.dead else Kind.WORKER_LOST)
             reason = self._farewell.reason if self._farewell else "the connection closed"
             log.info("worker left", worker=self.name, id=self.id, reason=reason)
         if self._farewell:

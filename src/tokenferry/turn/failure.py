@@ -41,6 +41,7 @@ class Kind(StrEnum):
     ENGINE_UNREACHABLE = "engine_unreachable", 502, Fault.WORKER
     ENGINE_DIED = "engine_died", 502, Fault.WORKER
     WORKER_LOST = "worker_lost", 502, Fault.WORKER
+    WORKER_SILENT = "worker_silent", 502, Fault.WORKER  # its heartbeats stopped
     TIMEOUT = "engine_timeout", 504, Fault.WORKER
 
     CANCELLED = "cancelled", 409, Fault.RELAY

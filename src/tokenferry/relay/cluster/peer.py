@@ -32,6 +32,7 @@ from tokenferry.relay.fleet import Fleet, Worker
 from tokenferry.relay.flight.job import Job
 from tokenferry.runtime.logs import log
 from tokenferry.runtime.wakeup import Wakeup
+from tokenferry.turn.failure import Kind
 
 #: While they share a job, each side speaks every second, which also shows up a lost last message.
 _SILENT_TICKS: Final = 6
@@ -98,7 +99,9 @@ class Peer:
         for guest in sorted(guests.values(), key=lambda guest: not guest.waiting):
             guest.cancel()
         for job in list(self._jobs.values()):
-            job.lose()
+            # After an outage each pair of relays loses a message in agreeing on an epoch. That
+            # says nothing about a request, so it must not use up its attempts.
+            job.lose(Kind.DECLINED if job.first_heard is None else Kind.WORKER_LOST)
         self.outbox = Outbox(self._wakeup)
 
     def reset(self, reason: str) -> None:

@@ -88,10 +88,10 @@ class Job(ABC):
             self._end(last)  # the engine is free, however slowly the client reads
         self._hand_on(events, cost)
 
-    def lose(self) -> None:
+    def lose(self, kind: Kind = Kind.WORKER_LOST) -> None:
         """The link has ended. Events that came before that still reach the client."""
         if self._open:
-            lost = Failed(Kind.WORKER_LOST, "the worker was lost before the answer was finished")
+            lost = Failed(kind, "the worker was lost before the answer was finished")
             self._end(lost)
             self._hand_on([lost], 0)
 

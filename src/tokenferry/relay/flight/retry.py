@@ -15,8 +15,9 @@ _MOST_ATTEMPTS: Final = 16
 _MOST_DEATHS: Final = 2
 _QUARANTINE_SECONDS: Final = 60.0
 _QUARANTINE_SIZE: Final = 1024
+_LOST: Final = (Kind.WORKER_LOST, Kind.WORKER_SILENT)
 #: After these the same engine may soon be well again, so it is worth waiting for.
-_PASSING: Final = (Kind.WORKER_LOST, Kind.ENGINE_DIED, Kind.ENGINE_UNREACHABLE, Kind.DECLINED)
+_PASSING: Final = (*_LOST, Kind.ENGINE_DIED, Kind.ENGINE_UNREACHABLE, Kind.DECLINED)
 
 
 class Quarantine:
@@ -40,7 +41,7 @@ class Quarantine:
 
 class Retries:
     def __init__(self, attempts: int) -> None:
-        self._fruitless_left = attempts
+        self._fruitless_left: float = attempts
         self._deaths = 0
         self._silent_deaths = 0
         self.count = 0
@@ -60,8 +61,9 @@ class Retries:
         self._silent_deaths += died and not progress
         fault = failure.kind.fault
         # A worker that vanishes mid-answer or declines outright says nothing about the request.
-        blameless = failure.kind is Kind.DECLINED or (progress and failure.kind is Kind.WORKER_LOST)
-        self._fruitless_left -= not blameless
+        if not (failure.kind is Kind.DECLINED or (progress and failure.kind in _LOST)):
+            # A frozen worker draws requests until it is found, so most of those it held came later.
+            self._fruitless_left -= 0.5 if failure.kind is Kind.WORKER_SILENT else 1
         return (
             (fault is Fault.WORKER or (fault is Fault.CLIENT and not engine.trusted))
             and self._fruitless_left > 0
