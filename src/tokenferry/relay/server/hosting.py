@@ -80,6 +80,7 @@ async def host(
             async with trio.open_nursery() as accepting:
                 urls = []
                 for listener, tls in listeners:
+                    listener.setblocking(False)
                     listener.listen(config.backlog)
                     accepting.start_soon(accept, listener, tls)
                     name = repr_socket_addr(listener.family, listener.getsockname())
