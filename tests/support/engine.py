@@ -95,6 +95,7 @@ class ScriptedEngine:
         self.questions = []
         #: Scripted answers under way, now and at most.
         self.open = self.most_open = 0
+        self._writing = set()
         self.port = 0
         self._scope = trio.CancelScope()
 
@@ -140,7 +141,8 @@ class ScriptedEngine:
 
         self.calls.append(received)
         self.open += 1
-        self.most_open = max(self.most_open, self.open)
+        self._writing.add(id(received))
+        self.most_open = max(self.most_open, len(self._writing))
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(watch)
@@ -149,6 +151,7 @@ class ScriptedEngine:
                 nursery.cancel_scope.cancel()
         finally:
             self.open -= 1
+            self._writing.discard(id(received))
 
     async def _play(self, stream, received):
         wire = WIRES[received.dialect](received.body)
@@ -175,6 +178,8 @@ class ScriptedEngine:
                     pass
                 case _:
                     data = wire.step(step)
+            if isinstance(step, End):  # the worker may ask again before this socket is closed
+                self._writing.discard(id(received))
             await stream.send_all(head + _chunk(data))
             head = b""
         await stream.send_all(head + b"0\r\n\r\n")
