@@ -6,6 +6,7 @@ from cyclopts import App
 
 from tokenferry import __version__
 from tokenferry.runtime.settings import UsageError
+from tokenferry.runtime.terminal import printable
 
 app = App(
     name="tokenferry",
@@ -34,6 +35,6 @@ def main() -> None:
         error: BaseException = group
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        text = "".join(c if c.isprintable() or c == "\n" else "?" for c in str(error))
+        text = printable(str(error), keep="\n")
         print(f"tokenferry: {text}", file=sys.stderr)
         sys.exit(1)

@@ -16,6 +16,7 @@ from tokenferry.relay.backend import open_store
 from tokenferry.relay.settings import StoreSettings
 from tokenferry.relay.store.base import Store, StoreError
 from tokenferry.runtime.settings import UsageError
+from tokenferry.runtime.terminal import printable
 from tokenferry.turn.failure import Failure
 from tokenferry.turn.request import Json
 
@@ -73,7 +74,7 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
 def _cell(value: object) -> str:
     if isinstance(value, int):
         return f"{value:,}"
-    return "".join(c if c.isprintable() else "?" for c in ("" if value is None else str(value)))
+    return printable("" if value is None else str(value))
 
 
 def print_json(value: object) -> None:

@@ -3,14 +3,13 @@
 import re
 from typing import Final
 
-import trio
-
 from tokenferry.dialects.engine_errors import NoSuchRoute, read_error_body
 from tokenferry.dialects.ollama.request import is_load_only
 from tokenferry.dialects.reader import Reader
 from tokenferry.dialects.table import DIALECTS, read_request
 from tokenferry.dialects.wire import dumps
 from tokenferry.link.frames import Start, engine_headers
+from tokenferry.runtime.bodies import read_aside
 from tokenferry.runtime.logs import describe, log
 from tokenferry.turn.events import ArgumentsDelta, CallStart, Done, Dropped, Failed, Usage
 from tokenferry.turn.failure import Failure, Fault, Kind, too_long, uncarried
@@ -23,8 +22,6 @@ from tokenferry.worker.poller import Poller
 from tokenferry.worker.sender import Sender
 from tokenferry.worker.station import Station
 
-#: A larger body is read in a thread, so that other streams keep flowing meanwhile.
-_READ_INLINE: Final = 256 * 1024
 _ABOUT_THINKING: Final = re.compile(r"think|reasoning", re.IGNORECASE)
 
 
@@ -72,10 +69,7 @@ class Job:
     async def _read(self, body: bytes) -> Incoming:
         if (dialect := DIALECTS.get(self._start.dialect)) is None:
             raise Failure(Kind.UNSUPPORTED, f"this worker does not read {self._start.dialect}")
-        if len(body) <= _READ_INLINE:
-            fields, request = read_request(dialect, body)
-        else:
-            fields, request = await trio.to_thread.run_sync(read_request, dialect, body)
+        fields, request = await read_aside(body, read_request, dialect, body)
         if request.fetches and not self._station.settings.allow_urls:
             reason = "this worker fetches no URL and opens no file; send the data inline, as base64"
             raise uncarried(request.fetches[0], reason)

@@ -2,13 +2,14 @@
 
 import contextlib
 
+from tokenferry.runtime.terminal import printable
 from tokenferry.turn.models import THINKING, TOOLS, VISION, Model, plain_name
 
 
 def say(text: str) -> None:
     """Parts of `text` come from a relay or an engine, so nothing in it may steer the terminal."""
     with contextlib.suppress(OSError, ValueError):  # a closed terminal must not stop the answers
-        print("".join(c if c.isprintable() or c == "\n" else "?" for c in text), flush=True)
+        print(printable(text, keep="\n"), flush=True)
 
 
 def describe_model(model: Model) -> str:

@@ -9,6 +9,7 @@ from tokenferry.cli.doctor.checks import Finding, examine
 from tokenferry.cli.doctor.visitor import visiting
 from tokenferry.runtime.addresses import RELAY_PORT, Address, parse_url
 from tokenferry.runtime.settings import PREFIX, UsageError
+from tokenferry.runtime.terminal import printable
 
 
 def doctor(url: str, *, key: str | None = None, ca_file: str | None = None) -> None:
@@ -36,7 +37,7 @@ async def _run(relay: Address, key: str, ca_file: str | None) -> bool:
     def report(finding: Finding) -> None:
         findings.append(finding)
         # Some of it is the server's words, which must not steer the terminal.
-        said = "".join(c if c.isprintable() else "?" for c in finding.said)
+        said = printable(finding.said)
         print(f"{finding.verdict:<5} {finding.check}: {said}", flush=True)
         if finding.fix:
             print(f"      {finding.fix}", flush=True)

@@ -5,18 +5,15 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Final
 
-import trio
-
 from tokenferry.dialects.dialect import Dialect
 from tokenferry.dialects.table import DIALECTS, read_request
 from tokenferry.dialects.wire import dumps
+from tokenferry.runtime.bodies import read_aside
 from tokenferry.turn.failure import Failure, Kind, uncarried
 from tokenferry.turn.measure import Measure, measure
 from tokenferry.turn.models import PREFILL, PREFILL_JSON, RAW
 from tokenferry.turn.request import Request
 
-#: A larger body is read in a thread, so that other streams keep flowing meanwhile.
-_READ_INLINE: Final = 256 * 1024
 #: What the relay translates into for a worker that does not read the client's dialect.
 _COMMON_GROUND: Final = ("openai.chat", "ollama.chat")
 
@@ -59,9 +56,7 @@ class Ask:
             request = read_request(dialect, body)[1]
             return request, measure(request)
 
-        request, size = (
-            parse() if len(body) <= _READ_INLINE else await trio.to_thread.run_sync(parse)
-        )
+        request, size = await read_aside(body, parse)
         amend(request)
         return cls(dialect, body, request, size)
 

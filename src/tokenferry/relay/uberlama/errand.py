@@ -13,6 +13,7 @@ from tokenferry.relay.flight.job import Job
 from tokenferry.relay.uberlama.calls import Call, prepare
 from tokenferry.relay.uberlama.inventory import Inventory
 from tokenferry.relay.uberlama.line import Line
+from tokenferry.runtime.bodies import read_aside
 from tokenferry.runtime.wakeup import Wakeup
 from tokenferry.turn.events import ArgumentsDelta, CallStart, Done, Dropped, Event, Usage
 from tokenferry.turn.failure import Failure, Kind
@@ -20,8 +21,6 @@ from tokenferry.turn.measure import measure
 from tokenferry.turn.models import VISION
 from tokenferry.turn.request import Json, Request
 
-#: A larger body is read in a thread, so that other streams keep flowing meanwhile.
-_READ_INLINE: Final = 256 * 1024
 #: Before aiohttp 3.14, a reply's line of about 128 KiB closes the socket.
 _SAFE_LINE: Final = 100_000
 _NO_REASON: Final = (
@@ -65,10 +64,7 @@ class Errand:
         """Deliver the answer, or raise `Failure` or `Abandoned`. The line may then be busy."""
         self._check_wanted()
         own, name = DIALECTS[self.start.dialect], self.start.model
-        if len(self._body) <= _READ_INLINE:
-            fields, request = read_request(own, self._body)
-        else:
-            fields, request = await trio.to_thread.run_sync(read_request, own, self._body)
+        fields, request = await read_aside(self._body, read_request, own, self._body)
         needs = measure(request).needs
 
         async def check_abilities() -> None:
