@@ -7,8 +7,8 @@ FINE = Outcome(healthy=True)
 FAILED = Outcome(healthy=False)
 
 
-def model(name="m", *can, context=None, loaded=True):
-    return Model(name, frozenset(can), context, loaded)
+def model(name="m", *can, context=None, loaded=True, slots=None):
+    return Model(name, frozenset(can), context, loaded, slots=slots)
 
 
 def at_speed(writing, cached=0):

@@ -48,6 +48,12 @@ class EngineOffer(Struct, frozen=True, omit_defaults=True):
     slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)]
     models: Annotated[tuple[Model, ...], Meta(max_length=MAX_MODELS)]
 
+    @property
+    def capacity(self) -> int:
+        """The most requests that it runs at once, over all its models."""
+        shared = not self.models or any(model.slots is None for model in self.models)
+        return self.slots * shared + sum(model.slots or 0 for model in self.models)
+
 
 class Gpu(Struct, frozen=True):
     name: Name

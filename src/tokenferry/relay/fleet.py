@@ -15,7 +15,7 @@ from msgspec import Struct, structs
 from tokenferry.link.frames import COUNTS_AT_ONCE, EngineOffer, Gpu, Start
 from tokenferry.relay.access.caller import Caller
 from tokenferry.scheduler import Engine, Outcome, Scheduler, Ticket
-from tokenferry.turn.models import Listing
+from tokenferry.turn.models import Listing, Model
 
 if TYPE_CHECKING:
     from tokenferry.relay.flight.job import Job
@@ -77,9 +77,15 @@ class Port(Struct):
 
 
 def _bounded(offers: list[EngineOffer]) -> list[EngineOffer]:
+    def bound(model: Model) -> Model:
+        most = _UNTRUSTED_SLOTS // _UNTRUSTED_MODELS
+        return structs.replace(model, slots=model.slots and min(model.slots, most))
+
     return [
         structs.replace(
-            o, slots=min(o.slots, _UNTRUSTED_SLOTS), models=o.models[:_UNTRUSTED_MODELS]
+            o,
+            slots=min(o.slots, _UNTRUSTED_SLOTS),
+            models=tuple(map(bound, o.models[:_UNTRUSTED_MODELS])),
         )
         for o in offers[:_UNTRUSTED_ENGINES]
     ]

@@ -86,7 +86,7 @@ def _worker_view(worker: Worker, relay_id: str) -> WorkerView:
         worker.gpus,
         sorted({offer.kind for offer in worker.offers}),
         [plain_name(model.name) for offer in worker.offers for model in offer.models],
-        sum(offer.slots for offer in worker.offers),
+        sum(offer.capacity for offer in worker.offers),
         sum(engine.busy for engine in engines),
         round(max(speeds), 1) if speeds else None,
         relay_id,
@@ -97,9 +97,9 @@ def look(relay: Relay) -> Overview:
     """This relay's own workers and requests."""
     loads = {}
     for key, pool in relay.fleet.scheduler.pools.items():
-        engines = [seat.engine for seat in pool.seats.values() if not seat.engine.remote]
-        workers = {engine.handle.worker for engine in engines}
-        slots, busy = sum(e.slots for e in engines), sum(e.busy for e in engines)
+        seats = [seat for seat in pool.seats.values() if not seat.engine.remote]
+        workers = {seat.engine.handle.worker for seat in seats}
+        busy, slots = sum(seat.load[0] for seat in seats), sum(seat.load[1] for seat in seats)
         loads[key] = Load(len(workers), slots, busy, pool.waiting)
     now = trio.current_time()
     requests = [

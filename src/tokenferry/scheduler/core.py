@@ -67,6 +67,7 @@ class Scheduler:
                 self.pools.setdefault(key, Pool())
             else:
                 kept.model, kept.loaded = model, model.loaded or kept.running > 0
+        self._count_apart(engine)
         granted = self._refile(engine, now)
         for seat in gone:  # those who waited for it may now settle for less
             granted += self._settle(self.pools[seat.key], now)
@@ -114,6 +115,7 @@ class Scheduler:
             ticket.seat = None
             seat.running -= 1
             seat.engine.busy -= 1
+            self._count_apart(seat.engine)
             self.pools[key].ledger.finish(ticket, outcome.written)
             self._learn(ticket, seat, outcome, now)
             granted = self._refile(seat.engine, now)
@@ -148,6 +150,7 @@ class Scheduler:
         seat.running += 1
         seat.loaded, seat.last_granted = True, now
         engine.busy += 1
+        engine.busy_apart += seat.model.slots is not None
         engine.last_caller = ticket.caller
         if not ticket.was_loaded:
             engine.swapped = now
@@ -156,6 +159,12 @@ class Scheduler:
         self._prefixes.note(seat.key, ticket.marks, seat.id, now)
         for each in engine.seats.values():
             self.pools[each.key].rerank(each)
+
+    @staticmethod
+    def _count_apart(engine: Engine) -> None:
+        """Counted anew, since an offer may have moved a running model in or out of the count."""
+        seats = engine.seats.values()
+        engine.busy_apart = sum(seat.running for seat in seats if seat.model.slots is not None)
 
     def _learn(self, ticket: Ticket, seat: Seat, outcome: Outcome, now: float) -> None:
         engine, pool = seat.engine, self.pools[seat.key]
@@ -195,11 +204,13 @@ class Scheduler:
 
     def _fill(self, engine: Engine, now: float) -> list[Ticket]:
         granted = []
-        while engine.busy < engine.slots:
+        while True:
             candidates = [
                 (self._turn(ticket, seat, now), ticket, seat)
                 for seat in engine.seats.values()
-                if (pool := self.pools[seat.key]).waiting and (ticket := pool.next_for(seat))
+                if (pool := self.pools[seat.key]).waiting
+                and seat.free
+                and (ticket := pool.next_for(seat))
             ]
             if not candidates:
                 break

@@ -36,7 +36,7 @@ _ids = itertools.count()
 
 
 class Engine:
-    """Slots belong to the engine, whichever of its models they run."""
+    """Its slots are shared by its models, except those that have slots of their own."""
 
     def __init__(
         self, handle: Any, *, now: float, trusted: bool = True, remote: bool = False
@@ -49,6 +49,8 @@ class Engine:
         self.joined = now
         self.slots = 0
         self.busy = 0
+        #: The part of `busy` that runs on models' own slots.
+        self.busy_apart = 0
         self.seats: dict[str, Seat] = {}
         self.answers = 0
         self.failures = 0
@@ -108,6 +110,18 @@ class Seat:
         self.traits: Traits | None = None
         self.rank: tuple[float, int] | None = None
 
+    @property
+    def load(self) -> tuple[int, int]:
+        """How many of the slots that it may use are taken, and how many there are."""
+        if self.model.slots is not None:
+            return self.running, self.model.slots
+        return self.engine.busy - self.engine.busy_apart, self.engine.slots
+
+    @property
+    def free(self) -> bool:
+        busy, slots = self.load
+        return busy < slots
+
     def current_traits(self) -> Traits:
         engine, context = self.engine, self.model.context or float("inf")
         return Traits(
@@ -128,7 +142,7 @@ class Seat:
         writing = self.writing_speed or _UNMEASURED
         reading = unread / (self.reading_speed or writing * _READING_RATIO)
         seconds = reading * _READING_WEIGHT * (1 + _TURNS_AHEAD * miss_rate) + to_write / writing
-        seconds *= 1 + engine.busy / engine.slots  # streams share the GPU
+        seconds *= 1 + engine.busy / self.load[1]  # streams share the GPU
         if not self.loaded:
             seconds += _LOAD_SECONDS * (2 if engine.busy else 1)
         return seconds * _REMOTE_HANDICAP if engine.remote else seconds

@@ -55,7 +55,7 @@ class Pool:
         if seat.rank is not None:
             del free[bisect.bisect_left(free, seat.rank)]
             seat.rank = None
-        if seat.engine.busy < seat.engine.slots:
+        if seat.free:
             seat.rank = seat.cost(_TYPICAL_PROMPT, TYPICAL_ANSWER), seat.id
             bisect.insort(free, seat.rank)
 

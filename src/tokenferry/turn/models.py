@@ -16,12 +16,21 @@ Word = Annotated[str, Meta(max_length=64, pattern=r"\A[\w .+:/-]*\Z")]
 TOOLS: Final = "tools"
 VISION: Final = "vision"
 THINKING: Final = "thinking"
+#: Takes PDFs and the like, or has not yet been found not to.
+FILES: Final = "files"
+#: Reports log probabilities to a client of any dialect.
+LOGPROBS: Final = "logprobs"
 #: Continues a text prompt.
 RAW: Final = "raw"
 #: Continues a closing assistant message, or has not yet been found not to.
 PREFILL: Final = "prefill"
 #: Continues one under a JSON schema, too.
 PREFILL_JSON: Final = "prefill_json"
+
+
+def accepts(dialect: str) -> str:
+    """The ability to answer a dialect's own requests, though less fully than `dialect` itself."""
+    return f"accepts:{dialect}"
 
 
 class Model(Struct, frozen=True, omit_defaults=True):
@@ -35,6 +44,10 @@ class Model(Struct, frozen=True, omit_defaults=True):
     family: Word = ""
     parameters: Word = ""
     quantization: Word = ""
+    #: Requests that it runs at once, apart from other models'. None shares its engine's slots.
+    slots: Annotated[int, Meta(ge=0, le=8192)] | None = None
+    #: The most tokens in one answer, where that is less than the context.
+    max_output: Annotated[int, Meta(ge=1, le=2**31)] | None = None
 
 
 class Listing(Struct):

@@ -138,7 +138,7 @@ class Link:
         offers = self._worker.offers()
         if not any(offer.id == start.engine for offer in offers):
             sender.put(Failed(Kind.DECLINED, "the worker is not taking requests"))
-        elif len(self.streams) >= sum(offer.slots + COUNTS_AT_ONCE for offer in offers):
+        elif len(self.streams) >= sum(offer.capacity + COUNTS_AT_ONCE for offer in offers):
             sender.put(Failed(Kind.DECLINED, "the worker has no free slot"))
         elif self._held + stream.size > _BODY_BUDGET:
             sender.put(Failed(Kind.DECLINED, "the worker is holding too many large requests"))

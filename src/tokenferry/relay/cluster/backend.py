@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import TYPE_CHECKING, Final, NoReturn
 
 import trio
@@ -215,7 +215,7 @@ class Cluster(Backend):
         while True:
             await trio.sleep(_LOAD_SECONDS)
             busy = self._relay.flights or any(peer.guests for peer in self.peers.values())
-            if self._outage or not (busy or self._loads.engines):
+            if self._outage or not (busy or self._loads.engines or self._loads.models):
                 continue
             if fleet.waiting:
                 for peer in self.peers.values():
@@ -226,18 +226,29 @@ class Cluster(Backend):
                     await self._post.send(EVERYONE, loads)
 
     def _measure_loads(self) -> Loads:
-        guests: dict[int, Counter[str]] = {}
-        waiting: Counter[int] = Counter()
+        # By engine, and by the model if it has slots of its own.
+        guests: defaultdict[tuple[int, str], Counter[str]] = defaultdict(Counter)
+        waiting: Counter[tuple[int, str]] = Counter()
         for peer in self.peers.values():
             for guest in peer.guests.values():
                 if guest.engine and guest.introduction and guest.introduction.takes_slot:
-                    guests.setdefault(guest.engine.id, Counter())[peer.id] += 1
-                    waiting[guest.engine.id] += guest.waiting
-        engines = []
+                    seat = guest.engine.seats.get(guest.model)
+                    place = guest.engine.id, seat.key if seat and seat.model.slots else ""
+                    guests[place][peer.id] += 1
+                    waiting[place] += guest.waiting
+
+        def by_relay(place: tuple[int, str], busy: int) -> dict[str, int]:
+            own = busy + waiting[place] - guests[place].total()
+            return {**guests[place], self.relay_id: own}
+
+        loads = Loads(self.relay_id, [])
         for worker in self._relay.fleet.own_workers():
             for id, engine in worker.engines.items():
-                if engine.busy:
-                    counts = guests.get(engine.id, Counter())
-                    own = engine.busy + waiting[engine.id] - counts.total()
-                    engines.append((worker.id, id, {**counts, self.relay_id: own}))
-        return Loads(self.relay_id, engines)
+                if shared := engine.busy - engine.busy_apart:
+                    loads.engines.append((worker.id, id, by_relay((engine.id, ""), shared)))
+                loads.models += (
+                    (worker.id, id, key, by_relay((engine.id, key), seat.running))
+                    for key, seat in (engine.seats.items() if engine.busy_apart else ())
+                    if seat.model.slots and seat.running
+                )
+        return loads

@@ -34,6 +34,7 @@ class Guest:
         self, fleet: Fleet, outbox: Outbox, start: Start, gone: Callable[[int], None]
     ) -> None:
         self.stream = start.stream
+        self.model = model_key(start.model)
         self.introduction: Introduction | None = None
         self.engine: Engine | None = None
         self._fleet = fleet
@@ -56,7 +57,7 @@ class Guest:
             self._queue()
 
     def _queue(self) -> None:
-        about, model = self.introduction, model_key(self._start.model)
+        about, model = self.introduction, self.model
         worker = self._fleet.workers.get(about.worker) if about else None
         self.engine = worker.engines.get(self._start.engine) if worker else None
         if about is None or self.engine is None or model not in self.engine.seats:

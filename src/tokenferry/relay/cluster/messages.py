@@ -69,6 +69,8 @@ class Loads(_Message, tag=2):
     """For each of the sender's busy engines: its worker and id, and its requests by their relay."""
 
     engines: list[tuple[str, int, dict[str, int]]]
+    #: The same, with a model's key, for requests on a model's own slots. Those are not above.
+    models: list[tuple[str, int, str, dict[str, int]]] = []
 
 
 class Question(_Message, tag=3):

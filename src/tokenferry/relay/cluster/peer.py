@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import Final
 
 import trio
-from msgspec import msgpack
+from msgspec import msgpack, structs
 
 from tokenferry.link.frames import (
     Beat,
@@ -33,6 +33,7 @@ from tokenferry.relay.flight.job import Job
 from tokenferry.runtime.logs import log
 from tokenferry.runtime.wakeup import Wakeup
 from tokenferry.turn.failure import Kind
+from tokenferry.turn.models import Model, model_key
 
 #: While they share a job, each side speaks every second, which also shows up a lost last message.
 _SILENT_TICKS: Final = 6
@@ -45,14 +46,24 @@ class RemoteWorker(Worker):
         super().__init__(entry.name, entry.dialects, trusted=entry.trusted)
         self.id, self.remote, self.since = id, True, entry.since
         self.entry = entry
-        #: By engine, the requests of other relays, at its relay's last word.
-        self.theirs: dict[int, int] = {}
+        #: Other relays' requests at its relay's last word: by engine, and by the model's key if
+        #: that has slots of its own.
+        self.theirs: dict[tuple[int, str], int] = {}
         self._peer = peer
 
     def free_offers(self, *, insist: bool = False) -> list[EngineOffer]:
         """With `insist`, a full engine still takes one request, to wait its turn over there."""
+
+        def left(slots: int, engine: int, key: str = "") -> int:
+            return max(slots - self.theirs.get((engine, key), 0), insist)
+
+        def reduced(model: Model, engine: int) -> Model:
+            if not model.slots:
+                return model
+            return structs.replace(model, slots=left(model.slots, engine, model_key(model.name)))
+
         return [
-            EngineOffer(id, kind, max(slots - self.theirs.get(id, 0), insist), models)
+            EngineOffer(id, kind, left(slots, id), tuple(reduced(model, id) for model in models))
             for id, kind, slots, models in self.entry.engines
         ]
 
@@ -214,10 +225,11 @@ class Peer:
             self._fleet.offer(worker, worker.free_offers())
 
     def note_loads(self, loads: Loads) -> None:
-        theirs: dict[str, dict[int, int]] = {}
-        for worker_id, engine, by_relay in loads.engines:
+        theirs: dict[str, dict[tuple[int, str], int]] = {}
+        shared = [(worker, engine, "", by_relay) for worker, engine, by_relay in loads.engines]
+        for worker_id, engine, key, by_relay in shared + loads.models:
             if others := sum(by_relay.values()) - by_relay.get(self._own_id, 0):
-                theirs.setdefault(worker_id, {})[engine] = others
+                theirs.setdefault(worker_id, {})[engine, key] = others
         for id, worker in self.workers.items():
             if worker.theirs != (now := theirs.get(id, {})):
                 worker.theirs = now
@@ -226,6 +238,7 @@ class Peer:
     def insist(self) -> None:
         """Requests wait here. Without this, a relay with a queue of its own would starve them."""
         for worker in self.workers.values():
-            if any(engine.slots == engine.busy == 0 for engine in worker.engines.values()):
+            seats = (seat for engine in worker.engines.values() for seat in engine.seats.values())
+            if any(seat.load == (0, 0) for seat in seats):
                 self._fleet.offer(worker, worker.free_offers(insist=True))
                 self._fleet.offer(worker, worker.free_offers())
