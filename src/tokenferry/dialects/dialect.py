@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from tokenferry.dialects.reader import Reader
 from tokenferry.dialects.writer import Writer
 from tokenferry.turn.failure import Failure
-from tokenferry.turn.request import Json, Request
+from tokenferry.turn.request import File, Json, Request
 
 ErrorShape = Callable[[Failure], Json]
 
 
 @dataclass(frozen=True)
 class EngineSide:
-    """How to call an engine that speaks the dialect. The reply is always asked for as a stream."""
+    """How to call an engine that speaks the dialect. Its bodies ask for the reply as a stream."""
 
     #: Relative to the engine's API root. `{model}` stands for the model's name.
     path: str
@@ -23,6 +23,10 @@ class EngineSide:
     #: the request's, and the last argument is text that the answer is to continue from.
     adopt: Callable[[Json, Request, str], Json]
     reader: type[Reader]
+    #: The fields of a body that hold the conversation.
+    conversation: tuple[str, ...] = ()
+    #: Whether `write` can express a file in a user's message or in a tool's result.
+    takes_file: Callable[[File], bool] = lambda file: False
 
 
 @dataclass(frozen=True)

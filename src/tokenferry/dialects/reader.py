@@ -3,14 +3,16 @@
 import secrets
 from abc import ABC, abstractmethod
 from collections import deque
-from typing import ClassVar
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar, Final
 
 import msgspec
 from msgspec import Struct
 
+from tokenferry.dialects import logprobs
 from tokenferry.dialects.framing import Lines, ServerSentEvents, WholeBody
 from tokenferry.dialects.stops import StopScanner
-from tokenferry.dialects.wire import dumps, object_arguments
+from tokenferry.dialects.wire import dumps, mend_surrogates, object_arguments
 from tokenferry.turn.events import (
     ArgumentsDelta,
     CallStart,
@@ -23,7 +25,22 @@ from tokenferry.turn.events import (
     Usage,
 )
 from tokenferry.turn.failure import Failure, Kind
-from tokenferry.turn.request import Json, Request
+from tokenferry.turn.request import Json, Request, ToolCall
+
+#: A larger extra is sent in pieces, since the link takes none above 2 MiB.
+_EXTRA_PIECE: Final = 2**19
+
+
+def _pieces(value: Any) -> Iterator[Any]:
+    """Values of about `_EXTRA_PIECE` bytes at most, which `merge_extra` adds up to `value`."""
+    size = len(dumps(value))
+    if size <= _EXTRA_PIECE or not isinstance(value, dict | list | str):
+        yield value
+    elif isinstance(value, dict):
+        yield from ({name: piece} for name, inner in value.items() for piece in _pieces(inner))
+    else:
+        step = max(len(value) * _EXTRA_PIECE // size, 1)
+        yield from (value[at : at + step] for at in range(0, len(value), step))
 
 
 class _Call(Struct):
@@ -41,6 +58,14 @@ class _Call(Struct):
         text = "".join(self.pieces)
         return bool(text.strip()) and object_arguments(text) is not None
 
+    def is_repeated_by(self, arguments: str) -> bool:
+        """Some engines stream a call's arguments, and then send them again, whole."""
+        if not (self.pieces and arguments.lstrip()[:1] == "{" and arguments.rstrip()[-1] == "}"):
+            return False
+        again = object_arguments(arguments) if self.pieces[-1].rstrip()[-1:] in ("}", "") else None
+        text = "".join(self.pieces) if again is not None else ""
+        return bool(text.strip()) and again == object_arguments(text)
+
 
 class CallQueue:
     """Puts tool calls one after another, though an engine may interleave their fragments.
@@ -48,10 +73,11 @@ class CallQueue:
     The first call streams as it comes. What follows it is held until its arguments are whole.
     """
 
-    def __init__(self, out: list[Event]) -> None:
+    def __init__(self, out: list[Event], used_ids: Iterable[str] = ()) -> None:
+        """Agents go by a call's id, so one that the conversation has used is replaced."""
         self._out = out
         self._by_key: dict[object, _Call] = {}
-        self._ids: set[str] = set()
+        self._ids = set(used_ids)
         self.waiting: deque[_Call | Event] = deque()
 
     def __bool__(self) -> bool:
@@ -66,7 +92,7 @@ class CallQueue:
             self._by_key[key] = call = _Call()
             self.waiting.append(call)
         call.id, call.name = call.id or id or "", call.name or name or ""
-        if arguments and (self.waiting or arguments.strip()):
+        if arguments and (self.waiting or arguments.strip()) and not call.is_repeated_by(arguments):
             call.pieces.append(arguments)
             if call.sent >= 0 and not (self.waiting and self.waiting[0] is call):
                 if arguments.strip():
@@ -121,11 +147,15 @@ class Reader(ABC):
         self.request = request
         self.events: list[Event] = []
         self.finished = False
-        self.calls = CallQueue(self.events)
+        self.calls = self.open_queue()
         self._frames = self.framing()
 
+    def open_queue(self) -> CallQueue:
+        parts = (part for message in self.request.messages for part in message.parts)
+        return CallQueue(self.events, (part.id for part in parts if type(part) is ToolCall))
+
     def expect_whole(self) -> None:
-        """The engine ignored `stream` and is answering with one JSON object."""
+        """The engine is answering with one JSON object."""
         if self.framing is ServerSentEvents:
             self._frames = WholeBody()
 
@@ -147,8 +177,14 @@ class Reader(ABC):
     def _take(self, payloads: list[bytes]) -> None:
         try:
             for payload in payloads:
-                if not self.finished:
+                if self.finished:
+                    break
+                try:
                     self.read(payload)
+                except msgspec.DecodeError:
+                    if (mended := mend_surrogates(payload)) == payload:
+                        raise
+                    self.read(mended)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             message = f"the engine's reply is not valid {self.dialect}: {error}"
             raise _Unreadable(Kind.ENGINE_ERROR, message) from None
@@ -172,9 +208,16 @@ class Reader(ABC):
         if text:
             self.emit(TextDelta(text))
 
-    def ride_along(self, fields: Json) -> None:
-        if fields:
-            self.emit(Extra(self.dialect, dumps(fields)))
+    def ride_along(self, fields: Json, *, incidental: bool = False, to: str = "") -> None:
+        """Send what the vocabulary lacks to a client of this dialect, or of the dialect `to`."""
+        for piece in _pieces(fields) if fields else ():
+            self.emit(Extra(to or self.dialect, dumps(piece), incidental))
+
+    def say_logprobs(self, tokens: list[Json]) -> None:
+        """`tokens` are in the common form of `dialects.logprobs`. Call it before their text."""
+        client = self.request.dialect or self.dialect
+        if tokens:
+            self.ride_along(logprobs.for_client(client, tokens), to=client)
 
     def finish(
         self,

@@ -7,7 +7,7 @@ from tokenferry.dialects import anthropic, gemini, ollama, openai, responses, te
 from tokenferry.dialects.dialect import Dialect
 from tokenferry.dialects.wire import dumps, parse_body
 from tokenferry.turn.failure import Failure, Kind, invalid
-from tokenferry.turn.request import Image, Json, Request
+from tokenferry.turn.request import File, Image, Json, Request
 
 DIALECTS: Final = {
     dialect.name: dialect
@@ -20,6 +20,7 @@ DIALECTS: Final = {
         ollama.GENERATE,
         ollama.EMBED,
         ollama.EMBEDDINGS,
+        ollama.SHOW,
         responses.RESPONSES,
         anthropic.MESSAGES,
         anthropic.COUNT,
@@ -37,9 +38,18 @@ _REMOTE_REFERENCE: Final = re.compile(rb'"\$ref":"(?:[a-zA-Z][\w+.-]*:|/)')
 
 def read_request(dialect: Dialect, body: bytes) -> tuple[Json, Request]:
     """Return the body as JSON and in neutral form, or raise the `Failure` that names its fault."""
+    fields, request = read_leniently(dialect, body)
+    if request.objections:
+        raise request.objections[0]
+    return fields, request
+
+
+def read_leniently(dialect: Dialect, body: bytes) -> tuple[Json, Request]:
+    """Raise only for what stops routing or a guard. Other faults are the request's `objections`."""
     fields = parse_body(body)
     try:
         request = dialect.read(fields)
+        request.dialect = dialect.name
         if request.tools and _REMOTE_REFERENCE.search(dumps(request.tools)):
             request.fetches.append("$ref in tools")
         if request.format and _REMOTE_REFERENCE.search(dumps(request.format)):
@@ -48,6 +58,7 @@ def read_request(dialect: Dialect, body: bytes) -> tuple[Json, Request]:
         raise Failure(Kind.BAD_REQUEST, "the request's JSON is nested too deeply") from None
     if any(isinstance(part, Image) and part.url for part in request.parts()):
         request.fetches.append("image URL")
+    request.native_only += (p.field for p in request.question() if type(p) is File and not p.data)
     for names in (request.native_only, request.hints, request.dropped, request.fetches):
         names[:] = dict.fromkeys(names)
     if (
@@ -55,5 +66,6 @@ def read_request(dialect: Dialect, body: bytes) -> tuple[Json, Request]:
         and not request.native_only
         and not request.offered_tools()
     ):
-        raise invalid("tool_choice", "asks for a tool that is not among the request's functions")
+        problem = "asks for a tool that is not among the request's functions"
+        request.object_to(invalid("tool_choice", problem))
     return fields, request

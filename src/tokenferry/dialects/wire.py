@@ -1,10 +1,11 @@
 """JSON as it arrives and leaves, shared by every dialect."""
 
 import codecs
+import contextlib
 import hashlib
 import re
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from functools import cache
 from typing import Annotated, Any, Final, TypeVar
 
@@ -12,7 +13,7 @@ import msgspec
 from msgspec import Meta, Struct, json
 
 from tokenferry.turn.failure import Failure, Kind, invalid, uncarried
-from tokenferry.turn.request import Image, Json, Part, Request
+from tokenferry.turn.request import File, Image, Json, Part, Request
 
 T = TypeVar("T")
 TokenLimit = Annotated[int, Meta(ge=1, le=2**31)]
@@ -24,7 +25,28 @@ MAX_INPUTS: Final = 16384
 MAX_DEPTH: Final = 128
 _UNSAFE: Final = re.compile(r"[^a-zA-Z0-9_-]")
 
+#: An escaped backslash or a surrogate pair, which stay, or else half of a pair.
+_HALF_CHARACTER: Final = re.compile(
+    rb"\\(?:\\|ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(ud[89a-f][0-9a-f]{2}))", re.IGNORECASE
+)
+#: Each costs another pass over the value.
+_MOST_OBJECTIONS: Final = 8
+
 dumps: Final = json.Encoder().encode
+
+
+def mend_surrogates(text: bytes) -> bytes:
+    """Put U+FFFD for each half of an emoji, which JavaScript leaves when it cuts a string."""
+    return _HALF_CHARACTER.sub(lambda found: b"\\ufffd" if found[1] else found[0], text)
+
+
+def loads(text: bytes) -> Any:
+    try:
+        return json.decode(text)
+    except msgspec.DecodeError:
+        if (mended := mend_surrogates(text)) == text:
+            raise
+        return json.decode(mended)
 
 
 def parse_body(body: bytes) -> Json:
@@ -32,7 +54,7 @@ def parse_body(body: bytes) -> Json:
     if not body or body.isspace():
         raise Failure(Kind.BAD_REQUEST, "the request has no body; send a JSON object")
     try:
-        value = json.decode(body.removeprefix(codecs.BOM_UTF8))
+        value = loads(body.removeprefix(codecs.BOM_UTF8))
     except RecursionError:
         raise Failure(Kind.BAD_REQUEST, "the request's JSON is nested too deeply") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -93,6 +115,47 @@ def shaped(value: object, shape: type[T], field: str = "") -> T:
         raise Failure(Kind.BAD_REQUEST, f"the request is not valid: {problem}") from None
 
 
+def loosely_shaped(
+    value: Json, shape: type[T], strict: Container[str] = (), field: str = ""
+) -> tuple[T, list[Failure]]:
+    """Like `shaped`, but leave out the fields that do not fit, and return what was wrong with them.
+
+    `strict` names those that routing or a guard depends on, which must fit.
+    """
+    objections: list[Failure] = []
+    while True:
+        try:
+            return shaped(value, shape, field), objections
+        except Failure as failure:
+            path = (failure.field or "").removeprefix(field).lstrip(".")
+            name = path.partition(".")[0].partition("[")[0]
+            if name in strict or name not in value or len(objections) == _MOST_OBJECTIONS:
+                raise (objections[0] if objections else failure) from None
+            objections.append(failure)
+            value = {key: each for key, each in value.items() if key != name}
+
+
+@contextlib.contextmanager
+def left_to_the_engine(request: Request, value: object = None) -> Iterator[None]:
+    """Make an objection of a `Failure` in reading `value`, which is then searched for URLs."""
+    try:
+        yield
+    except Failure as failure:
+        if failure.kind is not Kind.BAD_REQUEST:
+            raise
+        request.object_to(failure)
+        if _points_elsewhere(value):
+            request.fetches.append(failure.field or "the request")
+
+
+def note_objections(request: Request, value: Json, objections: list[Failure]) -> None:
+    """Take over what `loosely_shaped` found wrong with the top of a body."""
+    for failure in objections:
+        name = (failure.field or "").partition(".")[0].partition("[")[0]
+        with left_to_the_engine(request, {name: value.get(name)}):
+            raise failure
+
+
 @cache
 def _names(shape: type[Struct]) -> frozenset[str]:
     return frozenset(shape.__struct_encode_fields__)
@@ -119,6 +182,13 @@ def keep_native(request: Request, field: str, value: object) -> None:
         request.fetches.append(field)
 
 
+def foreign_part(request: Request, field: str, part: Json) -> File:
+    """Stands for a part of a message that only an engine of the client's dialect can read."""
+    if _points_elsewhere(part):
+        request.fetches.append(field)
+    return File(field, name=str(part.get("type") or "")[:64])
+
+
 def note_fetches(request: Request, field: str, part: Json, read: Iterable[str]) -> None:
     """Look at the fields of a part that were not `read`: vLLM goes by them, whatever its type."""
     if _points_elsewhere({name: part[name] for name in part.keys() - read}):
@@ -134,8 +204,10 @@ def _points_elsewhere(value: object) -> bool:
         elif isinstance(value, list):
             stack += ((key, item) for item in value)
         elif isinstance(value, str):
-            pointer = key.lower().endswith(("url", "uri", "file_id", "container_id", "path"))
-            if (pointer and not value.startswith("data:")) or (
+            pointer = key.lower().endswith(
+                ("url", "uri", "$ref", "file_id", "container_id", "path")
+            )
+            if (pointer and not value.startswith(("data:", "#"))) or (
                 key != "text" and "://" in value[:16]
             ):
                 return True
@@ -165,7 +237,7 @@ def refuse_assistant_images(parts: Iterable[Part]) -> None:
 
 def object_arguments(text: str) -> Json | None:
     try:
-        value = json.decode(text or "{}")
+        value = loads(text.encode() or b"{}")
     except (msgspec.DecodeError, RecursionError):
         return None
     return value if isinstance(value, dict) and not _too_deep(value) else None

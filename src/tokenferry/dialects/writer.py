@@ -4,7 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
-from tokenferry.dialects.wire import object_arguments
+import msgspec
+
+from tokenferry.dialects.wire import loads, object_arguments
 from tokenferry.turn.events import (
     ArgumentsDelta,
     CallStart,
@@ -66,6 +68,13 @@ def extra_fields(extra: Extra | Block | None) -> Json:
     if fields is None:
         raise Failure(Kind.ENGINE_ERROR, "the worker sent extra fields that are not a JSON object")
     return fields
+
+
+def opaque_json(reply: Reply) -> object:
+    try:
+        return loads(b"".join(reply.opaque))
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        raise Failure(Kind.ENGINE_ERROR, "the worker's reply is not valid JSON") from None
 
 
 def merge_extra(into: Json, more: Json) -> None:

@@ -1,5 +1,6 @@
 """From the name that a client used to the models that may answer it."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import Final
 
@@ -10,12 +11,14 @@ from tokenferry.relay.access.gate import Gate
 from tokenferry.relay.fleet import Fleet
 from tokenferry.relay.flight.ask import Ask
 from tokenferry.relay.settings import RelaySettings
-from tokenferry.scheduler import Demand
+from tokenferry.scheduler import Demand, Seat
 from tokenferry.turn.failure import Failure, Kind, invalid, uncarried
 from tokenferry.turn.models import TOOLS, VISION, Listing, matches, model_key, plain_name
 
 _NAMES_SHOWN: Final = 40
 _MAX_NAME: Final = 256
+#: Claude Code marks a long context with a tag such as `[1m]`, and at times leaves that on the name.
+_CONTEXT_TAG: Final = re.compile(r"(?<=.)\[\d+[km]\]\Z", re.IGNORECASE)
 _LACKS: Final = {
     "generate": "does not generate text",
     "embed": "does not make embeddings",
@@ -76,7 +79,9 @@ class Router:
         tokens = ask.measure.tokens if ask.operation == "generate" else 0
         guarded = self._guards_tools(ask, caller)
         context = Demand.context_class(tokens)
-        needs = [ask.needs | ask.wishes, ask.needs] if ask.wishes else [ask.needs]
+        needs = [ask.needs | {way} for way in ask.needs_one_of] or [ask.needs]
+        if ask.wishes:
+            needs = [each | wishes for each in needs for wishes in (ask.wishes, frozenset())]
         return [
             Demand(key, each, context, trusted_only or guarded)
             for key, trusted_only in self._targets(ask.model, caller)
@@ -113,6 +118,8 @@ class Router:
                 "If the workers are the operator's own, they can join with a worker key."
             )
             return Failure(Kind.FORBIDDEN, message, field="tools")
+        if ask.objection:
+            return ask.objection
         if ask.native_only:
             reason = f"it needs an engine that speaks {ask.dialect.name}, and this model has none"
             return uncarried(ask.native_only[0], reason)
@@ -142,7 +149,8 @@ class Router:
         if len(name) > _MAX_NAME:
             raise invalid("model", f"is longer than {_MAX_NAME} characters")
         if name := name.strip() or self._default or "":
-            return name
+            plain = _CONTEXT_TAG.sub("", name)
+            return plain if plain != name and not self._fleet.listing(model_key(name)) else name
         if not optional:
             raise invalid("model", f"is missing; {self.available(caller)}")
         writers = [x for x in self.listings(caller) if "generate" in x.model.abilities]
@@ -158,6 +166,14 @@ class Router:
                 if key != model_key(name):
                     listing.model = structs.replace(listing.model, name=name)
                 return listing
+        return None
+
+    def able_seat(self, name: str, caller: Caller, ability: str) -> Seat | None:
+        """One with an ability, of the model that `find` gives, for work that takes no slot."""
+        for key, trusted_only in self._targets(name, caller):
+            if self._fleet.listing(key, trusted_only=trusted_only):
+                demand = Demand(key, frozenset([ability]), trusted_only=trusted_only)
+                return self._fleet.scheduler.any_seat(demand)
         return None
 
     def listings(self, caller: Caller) -> list[Listing]:

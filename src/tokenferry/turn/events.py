@@ -12,6 +12,7 @@ from tokenferry.turn.failure import Failure, Fault, Kind
 
 MAX_CHOICES: Final = 16
 MAX_ERROR_LENGTH: Final = 4000
+MAX_RETRY_AFTER: Final = 86400
 
 Count = Annotated[int, Meta(ge=0, le=2**31)]
 Tokens = Annotated[int, Meta(ge=1, le=2**16)]
@@ -55,6 +56,8 @@ class Extra(_Event, tag=5):
 
     origin: Label
     data: bytes
+    #: It only describes the answer, so another engine can still continue that.
+    incidental: bool = False
 
 
 class Choice(_Event, tag=6):
@@ -100,15 +103,19 @@ class Failed(_Event, tag=11):
     kind: Label
     message: Annotated[str, Meta(max_length=MAX_ERROR_LENGTH)]
     field: Label | None = None
+    #: Seconds after which the engine wants to be asked again.
+    retry_after: Annotated[int, Meta(ge=0, le=MAX_RETRY_AFTER)] | None = None
 
     @classmethod
     def of(cls, failure: Failure) -> "Failed":
         field = failure.field and failure.field[:256]
-        return cls(failure.kind.value, failure.message[:MAX_ERROR_LENGTH], field)
+        wait = failure.retry_after and min(failure.retry_after, MAX_RETRY_AFTER)
+        return cls(failure.kind.value, failure.message[:MAX_ERROR_LENGTH], field, wait)
 
     def failure(self) -> Failure:
         """A worker may blame the request's content or itself, never the caller's key or rate."""
-        return Failure(_CLAIMS.get(self.kind, Kind.ENGINE_ERROR), self.message, field=self.field)
+        kind = _CLAIMS.get(self.kind, Kind.ENGINE_ERROR)
+        return Failure(kind, self.message, field=self.field, retry_after=self.retry_after)
 
 
 _CLAIMS: Final = {

@@ -36,6 +36,7 @@ class Kind(StrEnum):
     RATE_LIMITED = "rate_limit_exceeded", 429, Fault.CLIENT
 
     DECLINED = "declined", 503, Fault.WORKER  # the engine was not asked
+    UNABLE = "engine_unable", 400, Fault.WORKER  # a sound request; another engine might serve it
     ENGINE_BUSY = "engine_busy", 429, Fault.WORKER
     ENGINE_ERROR = "engine_error", 502, Fault.WORKER
     ENGINE_UNREACHABLE = "engine_unreachable", 502, Fault.WORKER

@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 
-from tokenferry.turn.request import Image, Message, Part, Text, ToolCall, ToolResult
+from tokenferry.turn.request import Content, File, Image, Message, Part, Text, ToolCall, ToolResult
 
 
 def text_of(parts: Iterable[Part]) -> str:
@@ -15,14 +15,16 @@ def result_text(result: ToolResult) -> str:
     text = text_of(result.parts)
     if not text and any(isinstance(part, Image) for part in result.parts):
         text = "The image follows."
+    elif not text and any(isinstance(part, File) for part in result.parts):
+        text = "The file follows."
     return f"Error: {text}" if result.is_error and not text.lower().startswith("error") else text
 
 
-def split_results(parts: Sequence[Part]) -> tuple[list[ToolResult], list[Text | Image]]:
-    """A user turn's results, and what must follow them: their images, then the user's own words."""
+def split_results(parts: Sequence[Part]) -> tuple[list[ToolResult], list[Content]]:
+    """A user turn's results, and what must follow: their attachments, then the user's own words."""
     results = [part for part in parts if isinstance(part, ToolResult)]
-    rest: list[Text | Image] = [p for r in results for p in r.parts if isinstance(p, Image)]
-    return results, rest + [part for part in parts if isinstance(part, Text | Image)]
+    rest: list[Content] = [p for r in results for p in r.parts if not isinstance(p, Text)]
+    return results, rest + [part for part in parts if isinstance(part, Content)]
 
 
 def arrange(messages: Sequence[Message]) -> tuple[str, list[Message]]:
@@ -58,10 +60,10 @@ def arrange(messages: Sequence[Message]) -> tuple[str, list[Message]]:
         if results:
             rest = [part for part in turn.parts if not isinstance(part, ToolResult)]
             turn.parts = [*(result for _, _, result in sorted(results)), *rest]
-    if images := [part for part in system if isinstance(part, Image)]:
+    if attached := [part for part in system if isinstance(part, Image | File)]:
         if not turns or turns[0].role != "user":
             turns.insert(0, Message("user", []))
-        turns[0].parts += images
+        turns[0].parts += attached
     return text_of(system), turns
 
 

@@ -1,12 +1,13 @@
-"""Images and text files as clients send them: URLs, data URLs, and base64 in either alphabet."""
+"""Images and files as clients send them: URLs, data URLs, and base64 in either alphabet."""
 
 import binascii
 import re
 from typing import Final
 
 from tokenferry.turn.failure import invalid
-from tokenferry.turn.request import Image
+from tokenferry.turn.request import File, Image, Text
 
+PDF: Final = "application/pdf"
 _MAGIC: Final = {
     "image/png": re.compile(rb"\x89PNG"),
     "image/jpeg": re.compile(rb"\xff\xd8\xff"),
@@ -53,11 +54,32 @@ def read_plain_text(source: str, field: str, media_type: str = "") -> str | None
         return None
 
 
+def read_file(source: str, field: str, media_type: str = "", name: str = "") -> Text | File:
+    """An attached file. One that holds text becomes text, which every engine takes."""
+    if (text := read_plain_text(source, field, media_type)) is not None:
+        return Text(f"{name}\n\n{text}" if name else text)
+    if head := _DATA_URL.match(source):
+        media_type, source = head[1], source[head.end() :]
+    data = _standard_base64(source, field).decode()
+    if not media_type and data.startswith("JVBERi0"):  # "%PDF-"
+        media_type = PDF
+    return File(field, media_type.lower(), data, name)
+
+
 def _standard_base64(source: str, field: str) -> bytes:
     data = source.encode().translate(_TO_STANDARD, b" \t\r\n").rstrip(b"=")
     if not data or len(data) % 4 == 1 or data.translate(None, _ALPHABET):
         raise invalid(field, "is neither a URL nor base64")
     return data + b"=" * (-len(data) % 4)
+
+
+def file_name(file: File) -> str:
+    """OpenAI's API refuses a file without one."""
+    return file.name or ("document.pdf" if file.media_type == PDF else "file")
+
+
+def data_url(file: File) -> str:
+    return f"data:{file.media_type or 'application/octet-stream'};base64,{file.data}"
 
 
 def image_url(image: Image) -> str:

@@ -4,8 +4,8 @@ from typing import Final, assert_never
 
 from msgspec import Struct, json
 
-from tokenferry.turn.models import TOOLS, VISION
-from tokenferry.turn.request import Image, Part, Request, Text, Thinking, ToolCall, ToolResult
+from tokenferry.turn.models import FILES, TOOLS, VISION
+from tokenferry.turn.request import File, Image, Part, Request, Text, Thinking, ToolCall, ToolResult
 
 # Common tokenizers take about four bytes of UTF-8 to a token in English, and fewer in code.
 _BYTES_PER_TOKEN: Final = 4
@@ -24,10 +24,13 @@ class Measure(Struct):
     needs: frozenset[str]
     #: For ever longer prefixes of the prompt: a hash, valid in this process, and a token count.
     marks: list[tuple[int, int]]
+    #: Abilities that it can do without, at the cost of an attachment in its history.
+    wishes: frozenset[str] = frozenset()
 
 
 def measure(request: Request) -> Measure:
     needs: set[str] = {request.operation}
+    wishes: set[str] = set()
     size = sum(map(_size, request.inputs)) + _size(request.suffix)
     mark = 0
     marks: list[tuple[int, int]] = []
@@ -40,8 +43,8 @@ def measure(request: Request) -> Measure:
         size += _TOKENS_PER_MESSAGE * _BYTES_PER_TOKEN
         for outer in message.parts:
             for part in outer.parts if isinstance(outer, ToolResult) else (outer,):
-                if isinstance(part, Image):
-                    needs.add(VISION)
+                if isinstance(part, Image | File):
+                    wishes.add(VISION if isinstance(part, Image) else FILES)
                     size += _TOKENS_PER_IMAGE * _BYTES_PER_TOKEN
                 text = _text(part)
                 sample = text if len(text) <= 2 * _SAMPLE else text[:_SAMPLE] + text[-_SAMPLE:]
@@ -54,7 +57,9 @@ def measure(request: Request) -> Measure:
         marks.append((mark, size // _BYTES_PER_TOKEN))
     if len(marks) > _MARKS_KEPT:
         del marks[2 : 2 - _MARKS_KEPT]
-    return Measure(-(-size // _BYTES_PER_TOKEN), frozenset(needs), marks)
+    if VISION in wishes and any(isinstance(part, Image) for part in request.question()):
+        needs.add(VISION)
+    return Measure(-(-size // _BYTES_PER_TOKEN), frozenset(needs), marks, frozenset(wishes - needs))
 
 
 def _size(text: str) -> int:
@@ -69,6 +74,8 @@ def _text(part: Part) -> str:
             return name + arguments
         case Image():
             return part.url[-64:] or part.data[-64:]
+        case File():
+            return part.data[-64:]
         case ToolResult():
             return ""
         case _:

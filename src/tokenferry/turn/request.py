@@ -5,8 +5,10 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from tokenferry.turn.failure import Failure
+
 Json = dict[str, Any]
-Operation = Literal["generate", "embed", "rerank", "count"]
+Operation = Literal["generate", "embed", "rerank", "count", "describe"]
 Role = Literal["system", "user", "assistant"]
 
 
@@ -20,6 +22,22 @@ class Image(Struct):
     media_type: str = ""
     data: str = ""
     url: str = ""
+
+
+class File(Struct):
+    """An attachment that is neither text nor an image, such as a PDF or a recording.
+
+    `data` is standard base64. Without it, this is a part that no other dialect can express.
+    """
+
+    #: Where the client's body holds it, for naming it in an error.
+    field: str
+    media_type: str = ""
+    data: str = ""
+    name: str = ""
+
+
+Content = Text | Image | File
 
 
 class Thinking(Struct):
@@ -38,12 +56,12 @@ class ToolCall(Struct):
 
 class ToolResult(Struct):
     call_id: str
-    parts: list[Text | Image]
+    parts: list[Content]
     name: str = ""
     is_error: bool = False
 
 
-Part = Text | Image | Thinking | ToolCall | ToolResult
+Part = Content | Thinking | ToolCall | ToolResult
 
 
 class Message(Struct):
@@ -78,6 +96,8 @@ class Request(Struct, kw_only=True):
     operation: Operation = "generate"
     model: str = ""
     stream: bool = False
+    #: The name of the client's dialect.
+    dialect: str = ""
 
     messages: list[Message] = []
     #: A closing assistant message must be continued; answering after it would be wrong.
@@ -101,13 +121,20 @@ class Request(Struct, kw_only=True):
     #: Keyed by llama.cpp's names, which most engines share.
     sampling: dict[str, float] = {}
     choices: int = 1
+    #: Report each token's log probability, with this many of the likeliest alternatives.
+    logprobs: int | None = None
 
     #: What to embed or rerank.
     inputs: list[str] = []
     dimensions: int | None = None
+    #: Whether an input that is too long may be cut. None leaves that to the engine.
+    truncate: bool | None = None
 
     #: Fields that change the answer and that only an engine of the client's dialect can read.
     native_only: list[str] = []
+    #: Why parts of the body could not be read. An engine of the client's dialect may still take
+    #: them, so they are the client's errors only where the request has to be translated.
+    objections: list[Failure] = []
     #: Fields that only an engine of the client's dialect can read, and that others can do without.
     hints: list[str] = []
     #: Fields that the engine will not see. A response header names them.
@@ -116,6 +143,19 @@ class Request(Struct, kw_only=True):
     fetches: list[str] = []
     #: What the client's dialect must remember in order to write its reply.
     reply_options: Json = {}
+    #: Leave the client's own messages as they are, even in shapes that some engines refuse.
+    verbatim: bool = False
+
+    def object_to(self, failure: Failure) -> None:
+        """Note something that could not be read, and leave it for an engine to judge."""
+        self.objections.append(failure)
+        self.native_only.append(failure.field or "the request")
+
+    def question(self) -> list[Part]:
+        """The parts that follow the last answer. A prefill is not yet an answer."""
+        messages = self.messages[:-1] if self.prefill else self.messages
+        answers = (i for i in reversed(range(len(messages))) if messages[i].role == "assistant")
+        return [part for message in messages[next(answers, -1) + 1 :] for part in message.parts]
 
     def parts(self) -> Iterator[Part]:
         """Every part of every message, those inside tool results included."""

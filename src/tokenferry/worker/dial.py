@@ -8,6 +8,7 @@ import msgspec
 import trio
 import trio_websocket
 
+from tokenferry import __version__
 from tokenferry.link import frames
 from tokenferry.runtime.settings import UsageError
 from tokenferry.worker.route import Disconnected, Route
@@ -85,7 +86,9 @@ def _refusal(rejection: trio_websocket.ConnectionRejected) -> Exception:
 @contextlib.asynccontextmanager
 async def dial(route: Route, key: str | None) -> AsyncIterator[Socket]:
     """Raises `Disconnected` if trying again may help, and `UsageError` if it cannot."""
-    headers = [(b"authorization", f"Bearer {key}".encode())] if key else []
+    # Cloudflare challenges a visitor that has no User-Agent.
+    headers = [(b"user-agent", f"tokenferry/{__version__}".encode())]
+    headers += [(b"authorization", f"Bearer {key}".encode())] if key else []
     opened = False
     try:
         with contextlib.ExitStack() as sockets:

@@ -13,7 +13,7 @@ MESSAGES = Dialect(
     request.read,
     MessageWriter,
     error_body,
-    EngineSide("/messages", engine.write, engine.adopt, MessageReader),
+    EngineSide("/messages", engine.write, engine.adopt, MessageReader, ("system", "messages")),
 )
 COUNT = Dialect(
     TokenCountReader.dialect,

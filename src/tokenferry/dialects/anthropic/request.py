@@ -21,6 +21,7 @@ from tokenferry.turn.failure import invalid, uncarried
 from tokenferry.turn.history import pair_results
 from tokenferry.turn.images import read_image
 from tokenferry.turn.request import (
+    Content,
     Format,
     Image,
     Json,
@@ -243,15 +244,15 @@ def _read_block(request: Request, raw: Json, field: str) -> _Block:
     return block
 
 
-def _read_nested(request: Request, content: object, field: str) -> list[Text | Image]:
-    parts: list[Text | Image] = []
+def _read_nested(request: Request, content: object, field: str) -> list[Content]:
+    parts: list[Content] = []
     for index, raw in enumerate(_blocks(content, field)):
         where = f"{field}[{index}]"
         parts += _read_plain(request, _read_block(request, raw, where), raw, where)
     return parts
 
 
-def _read_plain(request: Request, block: _Block, raw: Json, field: str) -> list[Text | Image]:
+def _read_plain(request: Request, block: _Block, raw: Json, field: str) -> list[Content]:
     heading = [Text(text) for text in (block.title, block.context) if text]
     match block.type, block.source:
         case "text", _:

@@ -24,6 +24,7 @@ from tokenferry.turn.failure import invalid, uncarried
 from tokenferry.turn.history import fuse, pair_results
 from tokenferry.turn.images import read_image, read_plain_text
 from tokenferry.turn.request import (
+    Content,
     Format,
     Image,
     Json,
@@ -278,7 +279,7 @@ def _read_response(request: Request, response: _Response, field: str) -> ToolRes
     return result
 
 
-def _read_plain(request: Request, part: _Part, raw: Json, field: str) -> list[Text | Image]:
+def _read_plain(request: Request, part: _Part, raw: Json, field: str) -> list[Content]:
     if part.text is not None:
         return [Text(part.text)] if part.text else []
     if blob := part.inline_data:

@@ -1,7 +1,7 @@
 """Ollama's native API."""
 
 from tokenferry.dialects.dialect import Dialect, EngineSide
-from tokenferry.dialects.ollama import embeddings, request
+from tokenferry.dialects.ollama import embeddings, request, show
 from tokenferry.dialects.ollama.reader import ChatReader, GenerateReader
 from tokenferry.dialects.ollama.writer import ChatWriter, GenerateWriter, error_body
 
@@ -10,7 +10,7 @@ CHAT = Dialect(
     request.read_chat,
     ChatWriter,
     error_body,
-    EngineSide("/api/chat", request.write_chat, request.adopt_chat, ChatReader),
+    EngineSide("/api/chat", request.write_chat, request.adopt_chat, ChatReader, ("messages",)),
 )
 GENERATE = Dialect(
     GenerateReader.dialect,
@@ -25,6 +25,13 @@ EMBED = Dialect(
     embeddings.EmbedWriter,
     error_body,
     EngineSide("/api/embed", embeddings.write, embeddings.adopt, embeddings.EmbedReader),
+)
+SHOW = Dialect(
+    show.ShowReader.dialect,
+    show.read,
+    show.ShowWriter,
+    error_body,
+    EngineSide("/api/show", show.write, show.adopt, show.ShowReader),
 )
 #: The older route: one prompt, and a vector that is not normalised.
 EMBEDDINGS = Dialect(

@@ -1,4 +1,4 @@
-"""Ollama's routes about models. Nothing here reveals a worker's files or prompts."""
+"""Ollama's routes about models, answered from what workers offer."""
 
 import hashlib
 from typing import Final
@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from tokenferry.dialects.ollama.request import fold_keys
 from tokenferry.dialects.ollama.writer import timestamp
-from tokenferry.dialects.wire import present, shaped
+from tokenferry.dialects.wire import present, section, shaped
 from tokenferry.turn.models import THINKING, TOOLS, VISION, Listing, Model, model_key
 from tokenferry.turn.request import Json
 
@@ -74,8 +74,16 @@ def running(listings: list[Listing]) -> Json:
     }
 
 
-def show(listing: Listing) -> Json:
+def show(listing: Listing, own: Json | None = None) -> Json:
+    """`own` is what the model's Ollama says. Clients size their prompts by the context given here,
+    so that is the usable one, where Ollama gives the trained one.
+    """
     model = listing.model
+    if own is not None:
+        stated = section(own, "model_info")
+        if model.context:
+            stated[f"{stated.get('general.architecture')}.context_length"] = model.context
+        return own
     architecture = model.family or "unknown"
     info = {"general.architecture": architecture, f"{architecture}.context_length": model.context}
     abilities = model.abilities

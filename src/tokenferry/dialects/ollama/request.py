@@ -30,6 +30,7 @@ from tokenferry.turn.failure import Failure, Kind, invalid, uncarried
 from tokenferry.turn.history import arrange, pair_results, result_text, split_results, text_of
 from tokenferry.turn.images import read_image
 from tokenferry.turn.request import (
+    Content,
     Format,
     Image,
     Json,
@@ -148,8 +149,8 @@ def _note_load_only(request: Request, body: Json) -> None:
     request.reply_options["load_only"] = "unload" if unload else "load"
 
 
-def _read_content(text: str | None, images: list[str] | None, field: str) -> list[Text | Image]:
-    parts: list[Text | Image] = [
+def _read_content(text: str | None, images: list[str] | None, field: str) -> list[Content]:
+    parts: list[Content] = [
         read_image(image, f"{field}images[{index}]") for index, image in enumerate(images or ())
     ]
     return [*parts, Text(text)] if text else parts
@@ -220,7 +221,7 @@ def _adopt_common(body: Json, request: Request) -> Json:
     return body | {"model": request.model, "stream": True, "options": options}
 
 
-def _write_content(role: str, parts: list[Part] | list[Text | Image]) -> Json:
+def _write_content(role: str, parts: list[Part] | list[Content]) -> Json:
     images = [part for part in parts if isinstance(part, Image)]
     if any(image.url for image in images):
         raise uncarried("image URL", "Ollama takes images only as base64")

@@ -11,7 +11,14 @@ CHAT = Dialect(
     chat_request.read,
     ChatWriter,
     error_body,
-    EngineSide("/chat/completions", chat_request.write, chat_request.adopt, ChatReader),
+    EngineSide(
+        "/chat/completions",
+        chat_request.write,
+        chat_request.adopt,
+        ChatReader,
+        ("messages",),
+        chat_request.takes_file,
+    ),
 )
 COMPLETIONS = Dialect(
     CompletionReader.dialect,

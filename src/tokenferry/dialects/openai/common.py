@@ -7,8 +7,11 @@ from msgspec import Meta, Struct
 from tokenferry.dialects.wire import (
     LooseTokenLimit,
     Stops,
+    keep_native,
+    left_to_the_engine,
     numbers,
     present,
+    section,
     shaped,
     write_sampling,
 )
@@ -34,6 +37,10 @@ MEANINGFUL: Final = frozenset(
     " stop_token_ids allowed_token_ids bad_words min_tokens ignore_eos chat_template documents"
     " include_stop_str_in_output prompt_embeds n_cmpl".split()
 )
+#: The spellings of the token limit, the one that wins first.
+LIMIT_NAMES: Final = ("max_completion_tokens", "max_tokens", "n_predict")
+#: What routing and the guards read, which therefore cannot be left for an engine to judge.
+CHECKED: Final = ("model", "stream", "n", *LIMIT_NAMES, "messages", "prompt", "tools")
 _ERROR_TYPES: Final = {
     401: "authentication_error",
     403: "permission_error",
@@ -112,13 +119,11 @@ class Generation(Struct, kw_only=True):
 def read_generation(fields: Generation) -> Request:
     limits = (fields.max_completion_tokens, fields.max_tokens, fields.n_predict)
     limit = next((limit for limit in limits if limit is not None), -1)
-    if limit == 0:
-        raise invalid("max_tokens", "must be at least 1")
     stops = [fields.stop] if isinstance(fields.stop, str) else fields.stop or []
     request = Request(
         model=fields.model,
         stream=bool(fields.stream),
-        max_tokens=limit if limit > 0 else None,
+        max_tokens=limit if limit >= 0 else None,
         stop=[stop for stop in stops if stop],
         sampling=numbers(fields, SAMPLING),
         choices=fields.n or 1,
@@ -126,9 +131,17 @@ def read_generation(fields: Generation) -> Request:
     )
     if fields.repetition_penalty is not None:
         request.sampling.setdefault("repeat_penalty", fields.repetition_penalty)
+    if limit == 0:  # it asks for the prompt to be scored
+        request.object_to(invalid("max_tokens", "must be at least 1"))
     if request.choices > 1:
         request.native_only.append("n")
-    wanted = shaped(fields.response_format or {}, _ResponseFormat, "response_format")
+    with left_to_the_engine(request, fields.response_format):
+        _read_format(request, fields.response_format)
+    return request
+
+
+def _read_format(request: Request, value: object) -> None:
+    wanted = shaped(value or {}, _ResponseFormat, "response_format")
     if wanted.type in ("json_object", "json_schema"):
         named = wanted.json_schema or _Schema()
         schema = named.schema if named.schema is not None else wanted.schema
@@ -136,8 +149,7 @@ def read_generation(fields: Generation) -> Request:
             raise invalid("response_format.json_schema.schema", "is missing")
         request.format = Format(schema, named.name or "response", named.strict)
     elif wanted.type != "text":
-        request.native_only.append("response_format.type")
-    return request
+        keep_native(request, "response_format.type", value)
 
 
 def write_generation(request: Request) -> Json:
@@ -154,7 +166,7 @@ def write_generation(request: Request) -> Json:
 
 def adopt_generation(body: Json, request: Request) -> Json:
     """`max_tokens` is the one spelling of the limit that every local engine obeys."""
-    for spelling in ("max_completion_tokens", "max_tokens", "n_predict"):
+    for spelling in LIMIT_NAMES:
         body.pop(spelling, None)
     if body.get("store"):  # in the account of whoever owns the engine's key
         del body["store"]
@@ -163,5 +175,5 @@ def adopt_generation(body: Json, request: Request) -> Json:
         model=request.model,
         max_tokens=request.max_tokens,
         stream=True,
-        stream_options={"include_usage": True},
+        stream_options=section(body, "stream_options") | {"include_usage": True},
     )

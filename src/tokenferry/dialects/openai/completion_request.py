@@ -3,14 +3,21 @@
 from typing import Any
 
 from tokenferry.dialects.openai.common import (
+    CHECKED,
     MEANINGFUL,
     Generation,
     adopt_generation,
     read_generation,
     write_generation,
 )
-from tokenferry.dialects.wire import keep_native, present, shaped, sort_unread
-from tokenferry.turn.events import MAX_CHOICES
+from tokenferry.dialects.wire import (
+    keep_native,
+    loosely_shaped,
+    note_objections,
+    present,
+    sort_unread,
+)
+from tokenferry.turn.events import MAX_CHOICES, Count
 from tokenferry.turn.failure import invalid
 from tokenferry.turn.request import Json, Request
 
@@ -19,11 +26,15 @@ class _Completion(Generation, kw_only=True):
     prompt: str | list[Any]
     suffix: str | None = None
     best_of: int | None = None
+    logprobs: Count | bool | None = None
 
 
 def read(body: Json) -> Request:
-    fields = shaped(body, _Completion)
+    fields, objections = loosely_shaped(body, _Completion, CHECKED)
     request = read_generation(fields)
+    note_objections(request, body, objections)
+    if fields.logprobs is not None and fields.logprobs is not False:
+        request.logprobs = int(fields.logprobs)
     sort_unread(request, body, _Completion, MEANINGFUL)
     if fields.best_of not in (None, 1):  # older SDKs send the default
         request.native_only.append("best_of")
@@ -45,7 +56,10 @@ def read(body: Json) -> Request:
 
 
 def write(request: Request) -> Json:
-    return write_generation(request) | present(prompt=request.prompt, suffix=request.suffix or None)
+    # llama-server takes 0 to mean that none are wanted.
+    logprobs = None if request.logprobs is None else max(request.logprobs, 1)
+    own = present(prompt=request.prompt, suffix=request.suffix or None, logprobs=logprobs)
+    return write_generation(request) | own
 
 
 def adopt(body: Json, request: Request, continuation: str) -> Json:

@@ -11,5 +11,5 @@ RESPONSES = Dialect(
     request.read,
     ResponseWriter,
     error_body,
-    EngineSide("/responses", engine.write, engine.adopt, ResponseReader),
+    EngineSide("/responses", engine.write, engine.adopt, ResponseReader, ("instructions", "input")),
 )

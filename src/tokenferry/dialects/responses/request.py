@@ -23,8 +23,8 @@ from tokenferry.turn.failure import invalid, uncarried
 from tokenferry.turn.history import pair_results
 from tokenferry.turn.images import image_url, read_image, read_plain_text
 from tokenferry.turn.request import (
+    Content,
     Format,
-    Image,
     Json,
     Message,
     Request,
@@ -246,10 +246,10 @@ def _read_item(
     return None
 
 
-def _read_content(request: Request, content: object, field: str) -> list[Text | Image]:
+def _read_content(request: Request, content: object, field: str) -> list[Content]:
     if content is None or isinstance(content, str):
         return [Text(content)] if content else []
-    parts: list[Text | Image] = []
+    parts: list[Content] = []
     if not isinstance(content, list):
         raise invalid(field, "must be a string or a list of parts")
     for index, raw in enumerate(content):

@@ -75,7 +75,7 @@ class Allowance:
 
     async def fit(self, ask: Ask, most_output: int | None) -> None:
         """Lower the request's token limit to what the relay and the caller's quota allow."""
-        generating = ask.operation == "generate"
+        generating = ask.operation == "generate" and ask.max_tokens != 0  # 0 only scores a prompt
         if generating and most_output:
             ask.max_tokens = min(ask.max_tokens or most_output, most_output)
         if self.caller.terms.tokens_per_day and ask.operation != "count":

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from typing import Final
 
 from tokenferry.dialects.dialect import Dialect
-from tokenferry.dialects.table import DIALECTS, read_request
+from tokenferry.dialects.table import DIALECTS, read_leniently, read_request
 from tokenferry.dialects.wire import dumps
 from tokenferry.runtime.bodies import read_aside
 from tokenferry.turn.failure import Failure, Kind, uncarried
 from tokenferry.turn.measure import Measure, measure
-from tokenferry.turn.models import PREFILL, PREFILL_JSON, RAW
+from tokenferry.turn.models import LOGPROBS, PREFILL, PREFILL_JSON, RAW, accepts
 from tokenferry.turn.request import Request
 
 #: What the relay translates into for a worker that does not read the client's dialect.
@@ -34,15 +34,19 @@ class Ask:
         self.choices = request.choices
         self.vectors = len(request.inputs) if request.operation == "embed" else 0
         self.has_tools = bool(request.tools)
-        self.native_only = request.native_only[:1]
+        self.native_only = request.native_only[:1] or ["logprobs"] * (request.logprobs is not None)
+        #: The client's error, if no engine of its own dialect can judge the request.
+        self.objection = next(iter(request.objections), None)
         #: Client headers for the engine.
         self.headers: Mapping[str, str] = {}
         self.may_continue = True
         self.untrusted_tools = False
 
-        self.needs = self.measure.needs | ({dialect.name} if request.native_only else set())
+        self.needs = self.measure.needs
+        #: It needs one of these abilities too, if there are any. The best is first.
+        self.needs_one_of = _ways_to_carry(request, dialect.name)
         #: Abilities to prefer, where some engine has them.
-        self.wishes = frozenset(
+        self.wishes = self.measure.wishes.union(
             [RAW] if request.prompt is not None else [PREFILL] if request.prefill else []
         )
         #: What an engine needs in order to continue this answer, or None if that is unsafe.
@@ -53,7 +57,7 @@ class Ask:
         """`amend` adds what the route says and the body does not, such as a model in the URL."""
 
         def parse() -> tuple[Request, Measure]:
-            request = read_request(dialect, body)[1]
+            request = read_leniently(dialect, body)[1]
             return request, measure(request)
 
         request, size = await read_aside(body, parse)
@@ -85,9 +89,15 @@ class Ask:
         return name, dumps(body), request.hints + request.dropped
 
 
+def _ways_to_carry(request: Request, dialect: str) -> list[str]:
+    if request.native_only:
+        return [dialect, accepts(dialect)]
+    return [] if request.logprobs is None else [dialect, LOGPROBS]
+
+
 def _to_continue(request: Request) -> frozenset[str] | None:
     # A grammar, a forced call or the like would start again from its beginning.
-    if request.native_only or request.tool_choice == "required":
+    if request.native_only or request.tool_choice == "required" or request.logprobs is not None:
         return None
     if request.prompt is not None:
         return None if request.format else frozenset([RAW])

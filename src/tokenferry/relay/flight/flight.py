@@ -111,6 +111,7 @@ class Flight:
             await (self._outlet.flush() if self._finished else self._conclude(Done()))
         except Failure as failure:
             self.outcome = failure.kind.value
+            self.retries.discount_wait(failure)
             with trio.move_on_after(_PARTING_SECONDS):
                 await self._allowance.settle(self.charged)
                 await self._outlet.fail(failure)
@@ -151,7 +152,7 @@ class Flight:
                             relay.quarantine.add(self.ask.body)
                         raise
                     demands = self._demands_after(failure, ticket.demand, demands)
-            if self._remaining() == 0:
+            if self._remaining() == 0 and self.transcript.tokens:
                 await self._conclude(Done("length"))
                 return
 
@@ -210,7 +211,7 @@ class Flight:
         )
         self.transcript.begin_attempt(port.worker.owner)
         self._name_dropped([])
-        if (limit := self.ask.max_tokens) and not seat.engine.trusted:
+        if (limit := self.ask.max_tokens) is not None and not seat.engine.trusted:
             self._most_tokens = limit * self.ask.choices + _TOKEN_SLACK
         start = Start(0, dialect, port.engine, seat.model.name, len(body))
         start.continuation = "".join(self.transcript.text)

@@ -46,6 +46,7 @@ class Retries:
         self._silent_deaths = 0
         self.count = 0
         self.last: Failure | None = None
+        self._failed_at = 0.0
         self.avoid: frozenset[int] = frozenset()
 
     def allow(self, failure: Failure, engine: Engine, *, progress: bool) -> bool:
@@ -54,7 +55,7 @@ class Retries:
         An untrusted worker's word that the request is bad, or crashed its engine, is not taken.
         """
         self.count += 1
-        self.last = failure
+        self.last, self._failed_at = failure, trio.current_time()
         self.avoid |= {engine.id}
         died = failure.kind is Kind.ENGINE_DIED and engine.trusted
         self._deaths += died
@@ -70,6 +71,12 @@ class Retries:
             and self._deaths < _MOST_DEATHS
             and self.count < _MOST_ATTEMPTS
         )
+
+    def discount_wait(self, failure: Failure) -> None:
+        """The time since the engine asked for a wait has been waited already."""
+        if failure is self.last and failure.retry_after:
+            waited = int(trio.current_time() - self._failed_at)
+            failure.retry_after = max(failure.retry_after - waited, 1)
 
     @property
     def poisonous(self) -> bool:

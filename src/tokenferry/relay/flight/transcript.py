@@ -113,8 +113,9 @@ class Transcript:
             case Signature(origin) | Extra(origin):
                 if origin != self._ask.dialect.name:
                     return None
-                self.tangled |= isinstance(event, Extra)
-                self._in_call.discard(self._choice)
+                self.tangled |= isinstance(event, Extra) and not event.incidental
+                if not (isinstance(event, Extra) and event.incidental):
+                    self._in_call.discard(self._choice)
             case _:
                 assert_never(event)
         return event

@@ -10,6 +10,8 @@ from tokenferry.dialects import anthropic, gemini
 from tokenferry.dialects.ollama import catalog as ollama
 from tokenferry.dialects.openai import common as openai
 from tokenferry.dialects.wire import parse_body
+from tokenferry.relay.budget import Hold
+from tokenferry.relay.flight.describe import describe
 from tokenferry.relay.routes.context import Call, audience, current_call, json_response
 from tokenferry.relay.routes.gemini import VERBS
 from tokenferry.turn.failure import Failure, Kind
@@ -83,8 +85,13 @@ async def running() -> Response:
 @audience("client")
 async def show() -> Response:
     call = current_call()
-    name = ollama.read_show(parse_body(await call.small_body()))
-    return json_response(ollama.show(_listing(call, name)))
+    relay, body = call.relay, parse_body(await call.small_body())
+    name = relay.router.named(ollama.read_show(body), call.caller)
+    listing, own = _listing(call, name), None
+    with Hold(relay.budget) as hold:
+        if seat := relay.router.able_seat(name, call.caller, "describe"):
+            own = await describe(relay.fleet, seat, hold, verbose=body.get("verbose") is True)
+        return json_response(ollama.show(listing, own))
 
 
 @routes.get("/api/version")
