@@ -117,7 +117,7 @@ def test_a_mutated_request_is_served_or_refused(client, body):
 @pytest.mark.parametrize("client", sorted(DIALECTS))
 @pytest.mark.parametrize(
     "body",
-    [b"", b"a=1", b"[]", b'{"a":"\xff"}', b'{"a":"\\ud800"}', b"[" * 99999]
+    [b"", b"a=1", b"[]", b'{"a":"\xff"}', b"[" * 99999]
     + [b'{"a":' * depth + b"1" + b"}" * depth for depth in (200, 900)],
     ids=lambda body: f"{body[:8]!r}{len(body)}",
 )

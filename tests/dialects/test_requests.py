@@ -24,7 +24,7 @@ from tests.dialects.kit import (
 from tests.dialects.samples import FULL, JPEG, JPEG_URL_SAFE, SCHEMA
 from tokenferry.turn.failure import Failure, Kind
 from tokenferry.turn.history import arrange, text_of
-from tokenferry.turn.request import Image, Text, Thinking, ToolCall, ToolResult
+from tokenferry.turn.request import File, Image, Text, Thinking, ToolCall, ToolResult
 
 every_pair = pytest.mark.parametrize(("client", "engine"), list(product(TALKERS, TALKERS)))
 every_engine = pytest.mark.parametrize("engine", TALKERS)
@@ -238,15 +238,21 @@ def attachment(client, kind, data):
     }[client]
 
 
+@every_engine
 @pytest.mark.parametrize("client", [CHAT, RESPONSES, MESSAGES, GEMINI])
-def test_a_text_file_becomes_text_and_a_pdf_needs_its_own_dialect(client):
+def test_a_text_file_becomes_text_and_a_pdf_is_carried_or_refused(client, engine):
     note = asking(client, attachment(client, "text/plain", "bm90ZQ=="))
     assert sent(client, note, CHAT)["messages"] == [{"role": "user", "content": "note"}]
     pdf = asking(client, attachment(client, "application/pdf", "JVBERi0x"))
-    body, request = forward(client, pdf, client)
-    assert request.native_only
+    if engine == OLLAMA:
+        with pytest.raises(Failure, match="no such attachment"):
+            sent(client, pdf, engine)
+        return
+    body, request = forward(client, pdf, engine)
+    assert not request.native_only
     assert not request.fetches
-    assert "JVBERi0x" in json.dumps(body)
+    [file] = parts(read(engine, body), File)
+    assert (file.media_type, file.data) == ("application/pdf", "JVBERi0x")
 
 
 def test_references_cannot_blow_up_a_schema_for_ollama():

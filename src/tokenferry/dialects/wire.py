@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Meta, Struct, json
 
 from tokenferry.turn.failure import Failure, Kind, invalid, uncarried
+from tokenferry.turn.images import PDF
 from tokenferry.turn.request import File, Image, Json, Part, Request
 
 T = TypeVar("T")
@@ -231,8 +232,19 @@ def write_sampling(request: Request, names: Mapping[str, str]) -> Json:
 
 
 def refuse_assistant_images(parts: Iterable[Part]) -> None:
-    if any(isinstance(part, Image) for part in parts):
-        raise uncarried("an assistant's image", "this engine takes images only from the user")
+    for part in parts:
+        if isinstance(part, Image):
+            raise uncarried("an assistant's image", "this engine takes images only from the user")
+        if isinstance(part, File):
+            raise no_such_file(part)
+
+
+def no_such_file(file: File) -> Failure:
+    return uncarried(file.field, "this model's engine takes no such attachment")
+
+
+def is_pdf(file: File) -> bool:
+    return bool(file.data) and file.media_type == PDF
 
 
 def object_arguments(text: str) -> Json | None:

@@ -16,6 +16,8 @@ from tokenferry.dialects.anthropic.request import (
 )
 from tokenferry.dialects.effort import common_budget, common_effort
 from tokenferry.dialects.wire import (
+    is_pdf,
+    no_such_file,
     objects,
     present,
     replayed_arguments,
@@ -23,8 +25,10 @@ from tokenferry.dialects.wire import (
     section,
     write_sampling,
 )
+from tokenferry.turn.failure import uncarried
 from tokenferry.turn.history import arrange
 from tokenferry.turn.request import (
+    File,
     Image,
     Json,
     Part,
@@ -60,6 +64,8 @@ def _is_late_claude(request: Request) -> bool:
 
 
 def write(request: Request) -> Json:
+    if request.logprobs is not None:
+        raise uncarried("logprobs", "the Messages API reports none")
     system, turns = arrange(request.messages)
     body = present(system=system or None, stop_sequences=request.stop or None)
     body["messages"] = [
@@ -91,6 +97,11 @@ def _write_part(part: Part) -> Json:
             return {"type": "text", "text": text}
         case Image():
             return {"type": "image", "source": image_source(part)}
+        case File():
+            if not is_pdf(part):
+                raise no_such_file(part)
+            source = {"type": "base64", "media_type": part.media_type, "data": part.data}
+            return present(type="document", source=source, title=part.name or None)
         case Thinking(text, signature, issuer):
             own = issuer.startswith("anthropic.")
             return {"type": "thinking", "thinking": text, "signature": signature if own else ""}

@@ -10,7 +10,7 @@ from tokenferry.dialects.wire import (
     Stops,
     TokenLimit,
     arguments_text,
-    keep_native,
+    foreign_part,
     numbers,
     remove,
     shaped,
@@ -19,7 +19,7 @@ from tokenferry.dialects.wire import (
 from tokenferry.turn.events import Count
 from tokenferry.turn.failure import invalid, uncarried
 from tokenferry.turn.history import pair_results
-from tokenferry.turn.images import read_image
+from tokenferry.turn.images import read_file, read_image
 from tokenferry.turn.request import (
     Content,
     Format,
@@ -264,6 +264,9 @@ def _read_plain(request: Request, block: _Block, raw: Json, field: str) -> list[
             return [image]
         case "document", _Source(type="text", data=str(text)):
             return [*heading, Text(text)]
+        case "document", _Source(type="base64", data=str(data), media_type=kind):
+            file = read_file(data, field, kind or "", block.title or "")
+            return [Text(block.context), file] if block.context else [file]
         case "document", _Source(type="content", content=content):
             return [*heading, *_read_nested(request, content, f"{field}.source.content")]
         case "search_result", str(origin):
@@ -273,8 +276,7 @@ def _read_plain(request: Request, block: _Block, raw: Json, field: str) -> list[
             return [Text(f"The tool {block.tool_name} is available.")]
         case "compaction", _ if isinstance(block.content, str):
             return [Text(block.content)]
-    keep_native(request, field, raw)
-    return []
+    return [foreign_part(request, field, raw)]
 
 
 def image_source(image: Image) -> Json:

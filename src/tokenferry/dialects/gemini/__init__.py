@@ -14,7 +14,12 @@ GENERATE = Dialect(
     ContentWriter,
     error_body,
     EngineSide(
-        "/models/{model}:streamGenerateContent?alt=sse", engine.write, engine.adopt, ContentReader
+        "/models/{model}:streamGenerateContent?alt=sse",
+        engine.write,
+        engine.adopt,
+        ContentReader,
+        engine.CONVERSATION,
+        engine.takes_file,
     ),
 )
 COUNT = Dialect(
@@ -23,7 +28,12 @@ COUNT = Dialect(
     CountWriter,
     error_body,
     EngineSide(
-        "/models/{model}:countTokens", engine.write_count, engine.adopt_count, TokenCountReader
+        "/models/{model}:countTokens",
+        engine.write_count,
+        engine.adopt_count,
+        TokenCountReader,
+        engine.CONVERSATION,
+        engine.takes_file,
     ),
 )
 EMBED = Dialect("gemini.embed", embeddings.read_one, embeddings.OneWriter, error_body)

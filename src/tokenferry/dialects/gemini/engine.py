@@ -6,10 +6,19 @@ from typing import Final
 from tokenferry.dialects.effort import common_budget
 from tokenferry.dialects.gemini.common import NAME
 from tokenferry.dialects.gemini.request import ROLES, SAMPLING
-from tokenferry.dialects.wire import objects, present, replayed_arguments, section, write_sampling
+from tokenferry.dialects.wire import (
+    is_pdf,
+    no_such_file,
+    objects,
+    present,
+    replayed_arguments,
+    section,
+    write_sampling,
+)
 from tokenferry.turn.history import arrange, result_text, split_results
 from tokenferry.turn.request import (
-    Image,
+    Content,
+    File,
     Json,
     Part,
     Request,
@@ -23,6 +32,7 @@ from tokenferry.turn.request import (
 DUMMY_SIGNATURE: Final = "skip_thought_signature_validator"
 #: Gemini takes no more. With a longer list, the reader looks for the rest.
 MAX_STOPS: Final = 5
+CONVERSATION: Final = ("systemInstruction", "contents")
 _MODES: Final = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 
 
@@ -56,10 +66,17 @@ def write(request: Request) -> Json:
     return _finish(body, request)
 
 
-def _write_plain(part: Text | Image) -> Json:
+def takes_file(file: File) -> bool:
+    return is_pdf(file) or bool(file.data and file.media_type.startswith(("audio/", "video/")))
+
+
+def _write_plain(part: Content) -> Json:
     if isinstance(part, Text):
         return {"text": part.text}
-    if part.url:
+    if isinstance(part, File):
+        if not takes_file(part):
+            raise no_such_file(part)
+    elif part.url:
         kind = part.media_type or mimetypes.types_map.get(f".{part.url.rpartition('.')[2]}")
         return {"fileData": present(mimeType=kind, fileUri=part.url)}
     return {"inlineData": {"mimeType": part.media_type, "data": part.data}}

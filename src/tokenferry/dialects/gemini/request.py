@@ -12,7 +12,7 @@ from tokenferry.dialects.wire import (
     TokenLimit,
     arguments_text,
     dumps,
-    keep_native,
+    foreign_part,
     numbers,
     objects,
     remove,
@@ -22,7 +22,7 @@ from tokenferry.dialects.wire import (
 )
 from tokenferry.turn.failure import invalid, uncarried
 from tokenferry.turn.history import fuse, pair_results
-from tokenferry.turn.images import read_image, read_plain_text
+from tokenferry.turn.images import read_file, read_image
 from tokenferry.turn.request import (
     Content,
     Format,
@@ -285,10 +285,7 @@ def _read_plain(request: Request, part: _Part, raw: Json, field: str) -> list[Co
     if blob := part.inline_data:
         if blob.mime_type.lower().startswith("image/") or not blob.mime_type:
             return [read_image(blob.data, f"{field}.inlineData", blob.mime_type)]
-        if (text := read_plain_text(blob.data, f"{field}.inlineData", blob.mime_type)) is not None:
-            return [Text(text)]
-    elif (file := part.file_data) and file.file_uri and file.mime_type.startswith("image/"):
+        return [read_file(blob.data, f"{field}.inlineData", blob.mime_type)]
+    if (file := part.file_data) and file.file_uri and file.mime_type.startswith("image/"):
         return [Image(file.mime_type, url=file.file_uri)]
-    if raw.keys() - _ABOUT:
-        keep_native(request, field, raw)
-    return []
+    return [foreign_part(request, field, raw)] if raw.keys() - _ABOUT else []

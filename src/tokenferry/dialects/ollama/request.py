@@ -17,6 +17,7 @@ from tokenferry.dialects.wire import (
     LooseTokenLimit,
     Stops,
     arguments_text,
+    no_such_file,
     numbers,
     objects,
     present,
@@ -31,6 +32,7 @@ from tokenferry.turn.history import arrange, pair_results, result_text, split_re
 from tokenferry.turn.images import read_image
 from tokenferry.turn.request import (
     Content,
+    File,
     Format,
     Image,
     Json,
@@ -222,6 +224,8 @@ def _adopt_common(body: Json, request: Request) -> Json:
 
 
 def _write_content(role: str, parts: list[Part] | list[Content]) -> Json:
+    if file := next((part for part in parts if isinstance(part, File)), None):
+        raise no_such_file(file)
     images = [part for part in parts if isinstance(part, Image)]
     if any(image.url for image in images):
         raise uncarried("image URL", "Ollama takes images only as base64")

@@ -5,11 +5,14 @@ from tokenferry.dialects.openai.common import error_body
 from tokenferry.dialects.responses import engine, request
 from tokenferry.dialects.responses.reader import ResponseReader
 from tokenferry.dialects.responses.writer import ResponseWriter
+from tokenferry.dialects.wire import is_pdf
 
 RESPONSES = Dialect(
     ResponseReader.dialect,
     request.read,
     ResponseWriter,
     error_body,
-    EngineSide("/responses", engine.write, engine.adopt, ResponseReader, ("instructions", "input")),
+    EngineSide(
+        "/responses", engine.write, engine.adopt, ResponseReader, ("instructions", "input"), is_pdf
+    ),
 )

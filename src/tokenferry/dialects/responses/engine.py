@@ -10,6 +10,8 @@ from typing import Final
 from tokenferry.dialects.effort import common_effort
 from tokenferry.dialects.responses.request import HOSTED_ITEMS, NAME, SAMPLING, TOOL_ITEMS
 from tokenferry.dialects.wire import (
+    is_pdf,
+    no_such_file,
     objects,
     present,
     refuse_assistant_images,
@@ -17,8 +19,8 @@ from tokenferry.dialects.wire import (
     write_sampling,
 )
 from tokenferry.turn.history import arrange, result_text, split_results
-from tokenferry.turn.images import image_url
-from tokenferry.turn.request import Image, Json, Part, Request, Text, Thinking, ToolCall
+from tokenferry.turn.images import data_url, file_name, image_url
+from tokenferry.turn.request import Content, Image, Json, Part, Request, Text, Thinking, ToolCall
 
 _HOSTED: Final = re.compile(r"(?:^|/)(?:gpt-\d|o\d|codex|chatgpt)", re.IGNORECASE)
 
@@ -66,10 +68,14 @@ def _said(text: str) -> Json:
     return _message("assistant", [{"type": "output_text", "text": text, "annotations": []}])
 
 
-def _write_part(part: Text | Image) -> Json:
+def _write_part(part: Content) -> Json:
     if isinstance(part, Text):
         return {"type": "input_text", "text": part.text}
-    return {"type": "input_image", "image_url": image_url(part), "detail": "auto"}
+    if isinstance(part, Image):
+        return {"type": "input_image", "image_url": image_url(part), "detail": "auto"}
+    if not is_pdf(part):
+        raise no_such_file(part)
+    return {"type": "input_file", "filename": file_name(part), "file_data": data_url(part)}
 
 
 def _write_assistant(parts: list[Part], request: Request) -> list[Json]:

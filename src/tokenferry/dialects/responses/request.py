@@ -11,6 +11,7 @@ from tokenferry.dialects.wire import (
     TokenLimit,
     arguments_text,
     dumps,
+    foreign_part,
     keep_native,
     note_fetches,
     numbers,
@@ -21,7 +22,7 @@ from tokenferry.dialects.wire import (
 )
 from tokenferry.turn.failure import invalid, uncarried
 from tokenferry.turn.history import pair_results
-from tokenferry.turn.images import image_url, read_image, read_plain_text
+from tokenferry.turn.images import image_url, read_file, read_image
 from tokenferry.turn.request import (
     Content,
     Format,
@@ -260,13 +261,11 @@ def _read_content(request: Request, content: object, field: str) -> list[Content
             case _Part(type="input_image", image_url=str(url), file_id=None):
                 parts.append(image := read_image(url, where))
                 raw["image_url"] = image_url(image)  # so that an engine gets what was checked
-            case _Part(type="input_file", file_data=str(data), file_id=None, file_url=None) if (
-                text := read_plain_text(data, where)
-            ) is not None:
-                text = f"{part.filename}\n\n{text}" if part.filename else text
-                parts.append(Text(text))
-                content[index] = {"type": "input_text", "text": text}
+            case _Part(type="input_file", file_data=str(data), file_id=None, file_url=None):
+                parts.append(file := read_file(data, where, name=part.filename or ""))
+                if isinstance(file, Text):
+                    content[index] = {"type": "input_text", "text": file.text}
             case _:
-                keep_native(request, where, raw)
+                parts.append(foreign_part(request, where, raw))
         note_fetches(request, where, raw, ("annotations", "logprobs", "refusal"))
     return parts
