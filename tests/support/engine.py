@@ -8,7 +8,9 @@ import httptools
 import trio
 
 from tests.support.personas import PERSONAS, vector_of
+from tests.support.standins import STANDINS
 from tests.support.wires import WIRES, End, Say
+from tests.support.wires.steps import InBand, Raw, Refuse
 
 __all__ = ["Cut", "Die", "Hold", "InBand", "Raw", "Refuse", "ScriptedEngine", "vector_of"]
 
@@ -21,26 +23,6 @@ class Hold:
 
     def release(self):
         self.released.set()
-
-
-@dataclass
-class Refuse:
-    """Answer with this status and JSON in place of a stream."""
-
-    status: int
-    body: object
-
-
-@dataclass
-class InBand:
-    """Send the wire's own error, and end the body."""
-
-    message: str
-
-
-@dataclass
-class Raw:
-    data: bytes
 
 
 class Cut:
@@ -60,6 +42,7 @@ class Received:
     #: The dialect, for a request that the script answers.
     dialect: str = ""
     hung_up: bool = False
+    refused: bool = False
 
     @property
     def body(self):
@@ -89,8 +72,8 @@ class ScriptedEngine:
         self.models = list(models)
         self.script = script or [Say("Hello"), Say(" there"), End()]
         self.key = key
-        self.persona = PERSONAS[kind](self, **traits)
-        #: Requests that the script answered, and all others.
+        self.persona = (PERSONAS | STANDINS)[kind](self, **traits)
+        #: Requests to write text, refused ones included, and all others.
         self.calls = []
         self.questions = []
         #: Scripted answers under way, now and at most.
@@ -100,8 +83,17 @@ class ScriptedEngine:
         self._scope = trio.CancelScope()
 
     @property
-    def url(self):
+    def origin(self):
         return f"http://127.0.0.1:{self.port}"
+
+    @property
+    def url(self):
+        """As its maker's docs give it."""
+        return self.origin + (f"{self.persona.prefix}/v1" if self.persona.prefix else "")
+
+    @property
+    def answered(self):
+        return [call for call in self.calls if not call.refused]
 
     async def serve(self, task_status=trio.TASK_STATUS_IGNORED):
         """May be started again after `stop`, on the same port."""
@@ -155,18 +147,52 @@ class ScriptedEngine:
 
     async def _play(self, stream, received):
         wire = WIRES[received.dialect](received.body)
+        if (refusal := self.persona.refusal(received)) is not None:
+            received.refused, steps = True, [refusal]
+        else:
+            script = self.script(received) if callable(self.script) else self.script
+            steps = self.persona.generate(received, script)
+        await (self._stream if wire.streamed else self._send_whole)(stream, received, wire, steps)
+
+    async def _send_whole(self, stream, received, wire, steps):
+        """`Raw` is the whole body here, and with `Cut` or `Die` there is no reply at all."""
+        written = []
+        for step in steps:
+            match step:
+                case Hold(released):
+                    await released.wait()
+                    continue
+                case Refuse(status, body, headers):
+                    received.refused, reply = True, (status, body, headers)
+                case Cut() | Die():
+                    return
+                case InBand(message):
+                    reply = 500, {"error": {"message": message, "type": "server_error"}}
+                case Raw(data):
+                    reply = 200, data
+                case End():
+                    reply = 200, wire.whole(written, step)
+                case _:
+                    written.append(step)
+                    continue
+            self._writing.discard(id(received))
+            await _send_json(stream, *reply)
+            return
+
+    async def _stream(self, stream, received, wire, steps):
         # Like the real ones, it sends no headers until it has something to say.
         head = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\ncontent-type: %b\r\n\r\n%b" % (
             wire.content_type.encode(),
             _chunk(wire.start()),
         )
-        for step in self.script(received) if callable(self.script) else self.script:
+        for step in steps:
             match step:
                 case Hold(released):
                     await released.wait()
                     continue
-                case Refuse(status, body):
-                    await _send_json(stream, status, body)
+                case Refuse(status, body, headers):
+                    received.refused = True
+                    await _send_json(stream, status, body, headers)
                     return
                 case Die():
                     return
@@ -189,7 +215,8 @@ def _chunk(data):
     return b"%x\r\n%b\r\n" % (len(data), data) if data else b""
 
 
-async def _send_json(stream, status, value):
-    body = json.dumps(value).encode()
-    head = b"HTTP/1.1 %d X\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
-    await stream.send_all(head % (status, len(body)) + body)
+async def _send_json(stream, status, value, headers=None):
+    body = value if isinstance(value, bytes) else json.dumps(value).encode()
+    headers = {"content-type": "application/json", "content-length": len(body), **(headers or {})}
+    lines = "".join(f"{name}: {content}\r\n" for name, content in headers.items())
+    await stream.send_all(f"HTTP/1.1 {status} X\r\n{lines}\r\n".encode() + body)

@@ -3,6 +3,8 @@
 import zlib
 from urllib.parse import unquote
 
+from tests.support.wires.steps import Refuse
+
 NOT_FOUND = 404, {"error": {"message": "File Not Found"}}
 
 
@@ -14,14 +16,12 @@ def _texts(value):
     return [value] if isinstance(value, str) else value
 
 
-def _path(received):
-    return unquote(received.path.partition("?")[0])
-
-
 class Bare:
     """`/v1/models` and `/v1/chat/completions`, and nothing else."""
 
     streams = {"/v1/chat/completions": "openai.chat"}
+    #: What comes before `/v1` in each of its paths.
+    prefix = ""
 
     def __init__(self, engine, *, context=8192, slots=4, prefill=True, can=None):
         self.engine, self.context, self.slots, self.prefill = engine, context, slots, prefill
@@ -30,13 +30,33 @@ class Bare:
     def admits(self, received, key):
         return received.headers.get("authorization") == f"Bearer {key}"
 
+    def path_of(self, received):
+        path = unquote(received.path.partition("?")[0])
+        return path.removeprefix(self.prefix) if path.startswith(self.prefix) else ""
+
     def dialect_of(self, received):
-        return self.streams.get(_path(received))
+        return self.streams.get(self.path_of(received))
+
+    def refusal(self, received):
+        """A step to play in place of the script, for a request that the engine does not take."""
+        return
+
+    def generate(self, received, steps):
+        """What becomes of the script's steps, such as under a token limit."""
+        return steps
 
     def reply(self, received):
-        body = received.body if received.raw else None
-        value = self.route(_path(received), body)
-        return NOT_FOUND if value is None else value if isinstance(value, tuple) else (200, value)
+        """The status, JSON and perhaps headers for any request that writes no text."""
+        value = self.route(self.path_of(received), received.body if received.raw else None)
+        match self.no_route(received) if value is None else value:
+            case Refuse(status, body, headers):
+                return status, body, headers
+            case tuple() as reply:
+                return reply
+        return 200, value
+
+    def no_route(self, received):
+        return NOT_FOUND
 
     def route(self, path, body):
         if path == "/v1/models":
@@ -76,6 +96,13 @@ class LlamaCpp(OpenAi):
 
     def admits(self, received, key):
         return received.path == "/v1/models" or super().admits(received, key)
+
+    def refusal(self, received):
+        if all(map(received.body.get, ("logprobs", "tools", "stream"))):
+            message = "logprobs is not supported with tools + stream"
+            error = {"code": 400, "message": message, "type": "invalid_request_error"}
+            return Refuse(400, {"error": error})
+        return None
 
     def route(self, path, body):
         match path:
@@ -123,6 +150,8 @@ class Ollama(Bare):
     def route(self, path, body):
         names = [name if ":" in name else f"{name}:latest" for name in self.engine.models]
         match path:
+            case "/api/version":
+                return {"version": "0.24.0"}
             case "/api/tags" | "/api/ps":
                 more = {"digest": "0" * 64, "size": 1000, "context_length": self.context}
                 return {"models": [{"name": name, **more} for name in names]}
@@ -159,7 +188,8 @@ class Gemini(Bare):
         return received.headers.get("x-goog-api-key") == key
 
     def dialect_of(self, received):
-        return "gemini.generate" if _path(received).endswith(":streamGenerateContent") else None
+        streams = self.path_of(received).endswith(":streamGenerateContent")
+        return "gemini.generate" if streams else None
 
     def route(self, path, body):
         if path == "/v1beta/models":

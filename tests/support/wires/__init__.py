@@ -1,9 +1,9 @@
 """What each kind of engine sends, written without any of the product's code."""
 
 from tests.support.wires import anthropic, gemini, mlx, ollama, openai, responses
-from tests.support.wires.steps import Call, End, Say, Step, Think, Wire
+from tests.support.wires.steps import Call, End, Fields, Say, Step, Think, Wire
 
-__all__ = ["WIRES", "Call", "End", "Say", "Step", "Think", "Wire"]
+__all__ = ["WIRES", "Call", "End", "Fields", "Say", "Step", "Think", "Wire"]
 
 WIRES: dict[str, type[Wire]] = {
     "openai.chat": openai.Chat,

@@ -1,19 +1,59 @@
-"""Anthropic's Messages stream, and its token count."""
+"""Anthropic's Messages, and its token count."""
 
-from tests.support.wires.steps import End, Json, Wire, encode, named
+import json
+
+from tests.support.wires.steps import (
+    End,
+    Json,
+    Say,
+    Step,
+    Think,
+    Wire,
+    calls_in,
+    encode,
+    joined,
+    named,
+)
 
 REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+
+
+def _usage(end: End) -> Json:
+    return {
+        "input_tokens": end.input - end.cached,
+        "cache_read_input_tokens": end.cached,
+        "output_tokens": end.output,
+    }
 
 
 class Messages(Wire):
     index = -1
     open = ""
 
+    @property
+    def streamed(self) -> bool:
+        return self.body.get("stream") is True
+
+    def message(self, content: list[Json], reason: str | None, usage: Json) -> Json:
+        head = {"id": "msg_engine", "type": "message", "role": "assistant", "content": content}
+        tail = {"stop_reason": reason, "stop_sequence": None, "usage": usage}
+        return head | {"model": self.model} | tail
+
+    def whole(self, steps: list[Step], end: End) -> Json:
+        blocks: list[Json] = []
+        if thinking := joined(steps, Think):
+            signature = "".join(step.signature for step in steps if isinstance(step, Think))
+            blocks.append({"type": "thinking", "thinking": thinking, "signature": signature})
+        if text := joined(steps, Say):
+            blocks.append({"type": "text", "text": text})
+        for id, name, arguments in calls_in(steps):
+            input = json.loads(arguments or "{}")
+            blocks.append({"type": "tool_use", "id": id, "name": name, "input": input})
+        return self.message(blocks, REASONS[end.reason], _usage(end))
+
     def start(self) -> bytes:
         # As on Ollama, the count here is a guess that `message_delta` corrects.
-        usage = {"input_tokens": 1, "output_tokens": 0}
-        message = {"id": "msg_engine", "type": "message", "role": "assistant", "content": []}
-        message |= {"model": self.model, "stop_reason": None, "stop_sequence": None, "usage": usage}
+        message = self.message([], None, {"input_tokens": 1, "output_tokens": 0})
         return named("message_start", message=message) + named("ping")
 
     def close(self) -> bytes:
@@ -47,11 +87,7 @@ class Messages(Wire):
         return out + self.close()
 
     def end(self, end: End) -> bytes:
-        usage = {
-            "input_tokens": end.input - end.cached,
-            "cache_read_input_tokens": end.cached,
-            "output_tokens": end.output,
-        }
+        usage = _usage(end)
         delta = {"stop_reason": REASONS[end.reason], "stop_sequence": None}
         return (
             self.close() + named("message_delta", delta=delta, usage=usage) + named("message_stop")

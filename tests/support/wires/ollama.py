@@ -2,7 +2,7 @@
 
 import json
 
-from tests.support.wires.steps import End, Json, Wire, encode
+from tests.support.wires.steps import End, Json, Wire, encode, scored
 
 
 class Generate(Wire):
@@ -17,6 +17,9 @@ class Generate(Wire):
 
     def say(self, text: str) -> bytes:
         return self.line(self.content(text))
+
+    def say_scored(self, text: str, logprob: float) -> bytes:
+        return self.line(self.content(text), logprobs=[scored(text, logprob)])
 
     def think(self, text: str, signature: str) -> bytes:
         return self.line(self.content(thinking=text))

@@ -1,6 +1,6 @@
-"""The Responses stream. Like local engines, it says "completed" even when the limit cut it."""
+"""The Responses API. Like local engines, it says "completed" even when the limit cut it."""
 
-from tests.support.wires.steps import End, Json, Wire, named
+from tests.support.wires.steps import End, Json, Step, Wire, named
 
 
 class Responses(Wire):
@@ -10,6 +10,16 @@ class Responses(Wire):
         self.output: list[Json] = []
         self.item: Json = {}
         self.text = ""
+
+    @property
+    def streamed(self) -> bool:
+        return self.body.get("stream") is True
+
+    def whole(self, steps: list[Step], end: End) -> Json:
+        for step in steps:
+            self.step(step)
+        self.close()
+        return self.finished(end)
 
     def event(self, type: str, **fields: object) -> bytes:
         self.sequence += 1
@@ -80,8 +90,7 @@ class Responses(Wire):
         out += b"".join(self.delta("function_call_arguments", each) for each in fragments)
         return out + self.close()
 
-    def end(self, end: End) -> bytes:
-        out = self.close()
+    def finished(self, end: End) -> Json:
         usage = {
             "input_tokens": end.input,
             "input_tokens_details": {"cached_tokens": end.cached},
@@ -91,9 +100,12 @@ class Responses(Wire):
         if end.reason == "length" and end.output != self.body.get("max_output_tokens"):
             # The count would not give the cut away, so say it as OpenAI does.
             details = {"reason": "max_output_tokens"}
-            response = self.response("incomplete", usage=usage, incomplete_details=details)
-            return out + self.event("incomplete", response=response)
-        return out + self.event("completed", response=self.response("completed", usage=usage))
+            return self.response("incomplete", usage=usage, incomplete_details=details)
+        return self.response("completed", usage=usage)
+
+    def end(self, end: End) -> bytes:
+        out, response = self.close(), self.finished(end)
+        return out + self.event(response["status"], response=response)
 
     def error(self, message: str) -> bytes:
         error = {"code": "server_error", "message": message}
