@@ -2,13 +2,16 @@
 
 import asyncio
 import fcntl
+import hashlib
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import platformdirs
 
@@ -27,6 +30,21 @@ _NPM = {
     "claude": ("@anthropic-ai/claude-code", "2.1.358"),
     "gemini": ("@google/gemini-cli", "0.72.0"),
 }
+_VLLM = "vllm==0.35.0"
+_PYTHON_ENGINES = Path(__file__).with_name("python-engines.lock")
+
+T = TypeVar("T")
+
+
+def persistently(fetch: Callable[[], T]) -> T:
+    """Try a download three times, since registries have bad moments."""
+    for pause in (2, 10):
+        try:
+            return fetch()
+        except Exception as error:
+            print(f"Trying again in {pause} s after: {error}", file=sys.stderr)
+            time.sleep(pause)
+    return fetch()
 
 
 def cached(name: str, build: Callable[[Path], object]) -> Path:
@@ -37,12 +55,16 @@ def cached(name: str, build: Callable[[Path], object]) -> Path:
     folder = CACHE / name
     mark = folder / ".complete"
     CACHE.mkdir(parents=True, exist_ok=True)
+
+    def build_afresh() -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        build(folder)
+
     with open(CACHE / f"{name}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not mark.exists():
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            build(folder)
+            persistently(build_afresh)
             mark.touch()
     return folder
 
@@ -84,6 +106,21 @@ def agent(name: str) -> Path:
             raise RuntimeError(f"{name} --version said {said!r}, not {version}")
 
     return cached(f"{name}-{version}", build) / name
+
+
+def python_engine(name: str) -> Path:
+    """The command "vllm" or "transformers", from the virtual environment that they share."""
+
+    def build(folder: Path) -> None:
+        run([sys.executable, "-m", "venv", folder])
+        # pip rather than uv: it compiles bytecode, which halves the time that vLLM takes to start,
+        # and it obeys the machine's pip settings, which may offer torch's small CPU build.
+        install = [folder / "bin" / "python", "-m", "pip", "install", "--quiet"]
+        run([*install, "-r", _PYTHON_ENGINES])
+        run([*install, "--no-deps", _VLLM])
+
+    pins = hashlib.sha256(_VLLM.encode() + _PYTHON_ENGINES.read_bytes()).hexdigest()
+    return cached(f"python-engines-{pins[:12]}", build) / "bin" / name
 
 
 async def _install(spec: str, prefix: str) -> None:

@@ -17,12 +17,17 @@ import httpx2
 import psutil
 import pytest
 
-from tests.support.programs import cached, program
+from tests.support.programs import cached, persistently, program
+from tokenferry.runner import DEFAULT_MODEL, DEFAULT_REVISION
 
+#: Each model's repository on Hugging Face, and the commit that the tests' answers come from.
 SOURCES = {
-    "smol": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "smol360": "HuggingFaceTB/SmolLM2-360M-Instruct",
-    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "smol": (DEFAULT_MODEL, DEFAULT_REVISION),
+    "smol360": ("HuggingFaceTB/SmolLM2-360M-Instruct", "a10cc1512eabd3dde888204e902eca88bddb4951"),
+    "minilm": (
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
+    ),
 }
 
 # Ollama grants "tools" to a template that reads .Tools, and "thinking" to one that puts .Thinking
@@ -83,7 +88,7 @@ def serving(
         )
         server = Server(f"http://127.0.0.1:{port}", process, Path(log.name))
         try:
-            deadline = time.monotonic() + 180
+            deadline = time.monotonic() + 300
             while not _answers(server.url + ready_path):
                 if process.poll() is not None or time.monotonic() > deadline:
                     said = server.log.read_text(errors="replace")[-4000:]
@@ -103,8 +108,9 @@ def weights(name: str) -> Path:
     """The model's folder in the Hugging Face cache."""
     from huggingface_hub import snapshot_download
 
-    wanted = ["*.json", "model.safetensors"]
-    return Path(snapshot_download(SOURCES[name], allow_patterns=wanted, ignore_patterns="onnx/*"))
+    repository, revision = SOURCES[name]
+    files = {"allow_patterns": ["*.json", "model.safetensors"], "ignore_patterns": "onnx/*"}
+    return Path(persistently(lambda: snapshot_download(repository, revision=revision, **files)))
 
 
 @contextmanager
@@ -137,8 +143,8 @@ def _create(server: Server, name: str, source: str, **more: Any) -> None:
             raise RuntimeError(f"Ollama could not import {name}: {reply.text}")
 
 
-def add_long_model(server: Server, name: str, context: int, layers: int) -> None:
-    """SmolLM2 with a longer context, and only its first layers so that it reads quickly."""
+def cut_model(context: int, layers: int) -> dict[str, bytes]:
+    """The files of SmolLM2 with another context length, and only the first of its 30 layers."""
     source = weights("smol")
     data = (source / "model.safetensors").read_bytes()
     start = 8 + int.from_bytes(data[:8], "little")
@@ -152,10 +158,15 @@ def add_long_model(server: Server, name: str, context: int, layers: int) -> None
     head = json.dumps(index).encode()
     config = json.loads((source / "config.json").read_bytes())
     config |= {"max_position_embeddings": context, "num_hidden_layers": layers}
-    contents = {path.name: path.read_bytes() for path in source.glob("*.json")} | {
+    return {path.name: path.read_bytes() for path in source.glob("*.json")} | {
         "config.json": json.dumps(config).encode(),
         "model.safetensors": len(head).to_bytes(8, "little") + head + tensors,
     }
+
+
+def add_long_model(server: Server, name: str, context: int, layers: int) -> None:
+    """SmolLM2 with a longer context, and only its first layers so that it reads quickly."""
+    contents = cut_model(context, layers)
     files = {path: f"sha256:{hashlib.sha256(each).hexdigest()}" for path, each in contents.items()}
     with httpx2.Client(base_url=server.url, timeout=None, trust_env=False) as client:
         for path, digest in files.items():
@@ -167,7 +178,7 @@ def add_long_model(server: Server, name: str, context: int, layers: int) -> None
 
 
 def _store(*names: str) -> Path:
-    """An Ollama store that holds these models. Its name changes with the template."""
+    """An Ollama store that holds these models. Its name changes with their recipes."""
     recipes = {
         "smol": {"source": "smol", "quantize": "q8_0"},
         "smol-open": {"source": "smol", "quantize": "q8_0", "template": OPEN_TEMPLATE},
@@ -181,7 +192,8 @@ def _store(*names: str) -> Path:
             for name, recipe in chosen.items():
                 _create(server, name, **recipe)
 
-    return cached(f"models-{hashlib.sha256(json.dumps(chosen).encode()).hexdigest()[:12]}", build)
+    inputs = json.dumps([chosen, [SOURCES[recipe["source"]] for recipe in chosen.values()]])
+    return cached(f"models-{hashlib.sha256(inputs.encode()).hexdigest()[:12]}", build)
 
 
 _USUAL = ("smol", "smol-open", "minilm")
@@ -213,10 +225,12 @@ def ollama_server(*, env: Mapping[str, str] | None = None, port: int = 0) -> Ite
 
 
 @contextmanager
-def llama_server(model: str = "smol", *extra_args: str, port: int = 0) -> Iterator[Server]:
+def llama_server(
+    model: str = "smol", *extra_args: str, port: int = 0, alias: str = ""
+) -> Iterator[Server]:
     """llama-server with one model. Of a repeated flag it takes the last, so `extra_args` win."""
     port = port or free_port()
-    argv = [program("llama-server"), "-m", gguf(model), "-a", model, "--port", str(port)]
+    argv = [program("llama-server"), "-m", gguf(model), "-a", alias or model, "--port", str(port)]
     argv += "--offline --metrics --host 127.0.0.1 -t 1 -c 4096 -np 2".split()
     if model == "minilm":
         argv.append("--embeddings")

@@ -5,6 +5,8 @@ from typing import Final
 
 from huggingface_hub import errors, snapshot_download
 
+from tokenferry.runner import DEFAULT_MODEL, DEFAULT_REVISION
+
 # No code and no pickles: nothing that is downloaded can run.
 _WANTED: Final = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "model*.safetensors"]
 
@@ -29,9 +31,14 @@ def fetch(model: str) -> Path:
 
 
 def _download(model: str) -> Path:
+    revision = DEFAULT_REVISION if model == DEFAULT_MODEL else None
     try:
         # Subfolders hold other formats of the same weights.
-        return Path(snapshot_download(model, allow_patterns=_WANTED, ignore_patterns="*/*"))
+        return Path(
+            snapshot_download(
+                model, revision=revision, allow_patterns=_WANTED, ignore_patterns="*/*"
+            )
+        )
     except errors.HFValidationError:
         raise Unusable("it is neither a folder nor a Hugging Face id like owner/name") from None
     except errors.GatedRepoError:
