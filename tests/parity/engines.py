@@ -1,0 +1,159 @@
+"""The five engines, each with a short context, a template that knows tools, and no prompt cache.
+
+`python -m tests.parity.engines NAME` starts one and leaves it running.
+"""
+
+import hashlib
+import json
+import re
+import shutil
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx2
+
+from tests.support.programs import cached, python_engine
+from tests.support.real import (
+    SOURCES,
+    Server,
+    add_long_model,
+    cut_model,
+    free_port,
+    llama_server,
+    ollama_server,
+    serving,
+)
+
+#: Short, so that a prompt which overflows it is quickly read.
+CONTEXT = 512
+#: Most cases go to "quick", SmolLM2 cut to this many layers: nonsense compares as well as sense.
+QUICK_LAYERS = 2
+TEMPLATE = Path(__file__).with_name("tools.jinja")
+_OFFLINE_ON_ONE_THREAD = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_CACHE": str(Path(__file__).parent),  # any folder without models, to list none
+    "DO_NOT_TRACK": "1",
+}
+
+
+def _digest(layers: int) -> str:
+    inputs = json.dumps([SOURCES["smol"], CONTEXT, layers, TEMPLATE.read_text()])
+    return hashlib.sha256(inputs.encode()).hexdigest()[:12]
+
+
+def _folder(layers: int = 30) -> Path:
+    """SmolLM2 for the engines that read Hugging Face's format. Two of them name it by this path."""
+
+    def build(folder: Path) -> None:
+        for name, data in cut_model(CONTEXT, layers).items():
+            (folder / name).write_bytes(data)
+        settings = folder / "tokenizer_config.json"
+        template = {"chat_template": TEMPLATE.read_text()}
+        settings.write_text(json.dumps(json.loads(settings.read_bytes()) | template))
+
+    return cached(f"smol-{_digest(layers)}", build).resolve()
+
+
+def _quick_gguf() -> Path:
+    def build(folder: Path) -> None:
+        with ollama_server() as server:
+            add_long_model(server, "quick", CONTEXT, QUICK_LAYERS)
+            modelfile = _post(server, "/api/show", model="quick").json()["modelfile"]
+            shutil.copy(
+                re.findall(r"^FROM (.+)", modelfile, re.MULTILINE)[0], folder / "quick.gguf"
+            )
+
+    return cached(f"quick-{_digest(QUICK_LAYERS)}", build) / "quick.gguf"
+
+
+def _post(server: Server, path: str, **body: object) -> httpx2.Response:
+    return httpx2.post(
+        server.url + path, json=body, timeout=None, trust_env=False
+    ).raise_for_status()
+
+
+@contextmanager
+def _ollama() -> Iterator[list[str]]:
+    with ollama_server() as server:
+        add_long_model(server, "quick", CONTEXT, QUICK_LAYERS)
+        short = {"from": "smol-open", "parameters": {"num_ctx": CONTEXT}}
+        _post(server, "/api/create", model="smol", **short)
+        yield [server.url]
+
+
+@contextmanager
+def _llama_servers() -> Iterator[list[str]]:
+    uncached = ["--no-cache-prompt", "--cache-ram", "0"]
+    writing = ["-c", str(2 * CONTEXT), "--chat-template-file", str(TEMPLATE), *uncached]
+    with (
+        llama_server("smol", "-m", str(_quick_gguf()), *writing, alias="quick") as quick,
+        llama_server("smol", *writing) as smol,
+        llama_server("minilm", "-np", "1", *uncached) as minilm,
+        # MiniLM was not trained to rank, but its scores are as repeatable as any.
+        llama_server("minilm", "--reranking", "-np", "1", *uncached, alias="ranker") as ranker,
+    ):
+        yield [server.url for server in (quick, smol, minilm, ranker)]
+
+
+@contextmanager
+def _python_server(argv: list[str | Path], **env: str) -> Iterator[list[str]]:
+    port = free_port()
+    argv = [*argv, "--host", "127.0.0.1", "--port", str(port)]
+    with serving(argv, port, "/health", _OFFLINE_ON_ONE_THREAD | env) as server:
+        yield [server.url]
+
+
+def _vllm() -> AbstractContextManager[list[str]]:
+    flags = (
+        "--served-model-name smol --worker-cls tests.parity.vllm_worker.Worker --enforce-eager"
+        " --no-enable-prefix-caching --enable-auto-tool-choice --tool-call-parser hermes"
+    )
+    return _python_server(
+        [python_engine("vllm"), "serve", _folder(), *flags.split()],
+        PYTHONPATH=str(Path(__file__).parents[2]),
+        CUDA_VISIBLE_DEVICES="",
+        VLLM_TARGET_DEVICE="cpu",
+        VLLM_ENABLE_V1_MULTIPROCESSING="0",
+        VLLM_HOST_IP="127.0.0.1",
+    )
+
+
+def _mlx() -> AbstractContextManager[list[str]]:
+    flags = ["--model", _folder(QUICK_LAYERS), "--prompt-cache-size", "0"]
+    return _python_server([sys.executable, "-m", "mlx_lm", "server", *flags])
+
+
+def _transformers() -> AbstractContextManager[list[str]]:
+    flags = ["--device", "cpu", "--dtype", "float32"]
+    return _python_server([python_engine("transformers"), "serve", _folder(QUICK_LAYERS), *flags])
+
+
+@dataclass(frozen=True)
+class Engine:
+    #: Gives the address of each of its servers.
+    start: Callable[[], AbstractContextManager[list[str]]]
+    paths: tuple[str, ...]
+
+
+_OPENAI = ("/v1/chat/completions", "/v1/completions")
+_NEWER = ("/v1/responses", "/v1/messages")
+_NATIVE = ("/api/chat", "/api/generate", "/api/embed", "/api/embeddings", "/api/show")
+ENGINES = {
+    "ollama": Engine(_ollama, (*_OPENAI, *_NEWER, "/v1/embeddings", *_NATIVE)),
+    "llamacpp": Engine(_llama_servers, (*_OPENAI, *_NEWER, "/v1/embeddings", "/v1/rerank")),
+    "vllm": Engine(_vllm, (*_OPENAI, *_NEWER)),
+    "mlx": Engine(_mlx, _OPENAI),
+    "transformers": Engine(_transformers, (*_OPENAI, "/v1/responses")),
+}
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with ENGINES[sys.argv[1]].start() as urls:
+        print(f"PARITY_URLS={','.join(urls)}", flush=True)
+        signal.pause()
