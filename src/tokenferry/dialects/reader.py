@@ -49,6 +49,7 @@ class _Call(Struct):
     pieces: list[str] = []
     sent: int = -1  # how many pieces have gone out, once its start has
     parses: int = 0
+    position: int = 0
 
     def is_whole(self) -> bool:
         """Gives up after a few tries, which only delays what follows, to keep the work linear."""
@@ -78,6 +79,7 @@ class CallQueue:
         self._out = out
         self._by_key: dict[object, _Call] = {}
         self._ids = set(used_ids)
+        self._count = 0
         self.waiting: deque[_Call | Event] = deque()
 
     def __bool__(self) -> bool:
@@ -86,10 +88,15 @@ class CallQueue:
     def __contains__(self, key: object) -> bool:
         return key in self._by_key
 
+    def position(self, key: object) -> int:
+        """How many calls came before this one."""
+        return self._by_key[key].position
+
     def add(self, key: object, id: str | None, name: str | None, arguments: str | None) -> None:
         call = self._by_key.get(key)
         if call is None or (id and call.id and id != call.id and name):
-            self._by_key[key] = call = _Call()
+            self._by_key[key] = call = _Call(position=self._count)
+            self._count += 1
             self.waiting.append(call)
         call.id, call.name = call.id or id or "", call.name or name or ""
         if arguments and (self.waiting or arguments.strip()) and not call.is_repeated_by(arguments):
@@ -244,6 +251,9 @@ class StoppingReader(Reader):
 
     def __init__(self, request: Request, stops: list[str]) -> None:
         super().__init__(request)
+        self.stop_at(stops)
+
+    def stop_at(self, stops: list[str]) -> None:
         self._scanner = StopScanner(stops) if stops else None
 
     def emit(self, event: Event) -> None:

@@ -79,6 +79,10 @@ class Dropped(_Event, tag=9):
 
     fields: Annotated[list[Label], Meta(max_length=64)]
 
+    @classmethod
+    def of(cls, names: list[str]) -> "Dropped":
+        return cls([name[:256] for name in dict.fromkeys(names)][:64])
+
 
 class Usage(_Event):
     input: Count = 0  # includes `cached`

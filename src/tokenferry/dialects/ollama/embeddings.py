@@ -6,9 +6,9 @@ from msgspec import Struct, json
 
 from tokenferry.dialects.engine_errors import read_error
 from tokenferry.dialects.ollama.request import fold_keys
-from tokenferry.dialects.openai.embeddings import VectorReader
+from tokenferry.dialects.openai.embeddings import VectorReader, other_fields
 from tokenferry.dialects.wire import present, read_inputs, shaped, sort_unread, unpack_vector
-from tokenferry.dialects.writer import Writer
+from tokenferry.dialects.writer import Writer, extra_fields
 from tokenferry.turn.events import Count, Usage
 from tokenferry.turn.reply import Reply
 from tokenferry.turn.request import Json, Request
@@ -18,6 +18,7 @@ class _Embed(Struct):
     model: str = ""
     input: str | list[str] | None = None
     dimensions: Count | None = None
+    truncate: bool | None = None
     options: Json | None = None
 
 
@@ -41,7 +42,7 @@ def read(body: Json) -> Request:
     fold_keys(body)
     fields = shaped(body, _Embed)
     request = _request(body, fields, fields.input)
-    request.dimensions = fields.dimensions or None
+    request.dimensions, request.truncate = fields.dimensions or None, fields.truncate
     return request
 
 
@@ -53,7 +54,10 @@ def read_one(body: Json) -> Request:
 
 def write(request: Request) -> Json:
     return present(
-        model=request.model, input=request.inputs, dimensions=request.dimensions, truncate=False
+        model=request.model,
+        input=request.inputs,
+        dimensions=request.dimensions,
+        truncate=request.truncate,
     )
 
 
@@ -80,7 +84,8 @@ class EmbedReader(VectorReader):
         if reply.error:
             raise read_error(reply.error)
         vectors = [reply.embedding] if reply.embedding else reply.embeddings
-        self.deliver(vectors, reply.prompt_eval_count)
+        extra = other_fields(payload, ("model", "embeddings", "embedding", "error"))
+        self.deliver(vectors, reply.prompt_eval_count, extra)
 
 
 class OneReader(EmbedReader):
@@ -90,9 +95,10 @@ class OneReader(EmbedReader):
 class EmbedWriter(Writer):
     def whole(self, reply: Reply) -> Json:
         return {
+            "total_duration": reply.done.wait_ns + reply.done.write_ns,
+            **extra_fields(reply.done.extra),
             "model": self.model,
             "embeddings": [unpack_vector(vector) for vector in reply.vectors],
-            "total_duration": reply.done.wait_ns + reply.done.write_ns,
             "prompt_eval_count": (reply.done.usage or Usage()).input,
         }
 

@@ -4,13 +4,14 @@ from abc import abstractmethod
 from datetime import UTC, datetime
 from typing import Final
 
-from tokenferry.dialects.wire import HOLE, dumps, ndjson, present, template
+from tokenferry.dialects.wire import HOLE, dumps, ndjson, present, section, template
 from tokenferry.dialects.writer import (
     HeldCall,
     StreamWriter,
     all_extras,
     extra_fields,
     finished_arguments,
+    merge_extra,
 )
 from tokenferry.turn.events import Done, Event, Extra, TextDelta, ThinkingDelta, Usage
 from tokenferry.turn.failure import Failure, Kind
@@ -39,6 +40,11 @@ def _escape_breaks(lines: bytes) -> bytes:
     return lines
 
 
+def _with_extra(extra: Json, line: Json) -> Json:
+    message = section(line, "message")
+    return extra | line | present(message=section(extra, "message") | message if message else None)
+
+
 class _Writer(StreamWriter):
     content_type = "application/x-ndjson"
 
@@ -48,6 +54,7 @@ class _Writer(StreamWriter):
         self._token = template(self._line(HOLE))
         self._held = HeldCall()
         self._calls = 0
+        self._for_last: Json = {}
 
     @abstractmethod
     def _content(self, text: object, thinking: str | None, calls: list[Json] | None) -> Json: ...
@@ -75,16 +82,21 @@ class _Writer(StreamWriter):
             case ThinkingDelta(text):
                 return out + self._line(thinking=text)
             case Extra():
-                line = self._head | self._content("", None, None) | {"done": False}
-                return out + ndjson(extra_fields(event) | line)
+                fields = extra_fields(event)
+                merge_extra(self._for_last, section(fields, "last"))
+                if "last" not in fields:
+                    line = self._head | self._content("", None, None) | {"done": False}
+                    return out + ndjson(_with_extra(fields, line))
             case Done():
                 return out + ndjson(self._last(event, self._content("", None, None)))
         return out
 
     def _last(self, done: Done, content: Json) -> Json:
         usage = done.usage or Usage()
-        native = extra_fields(done.extra)
+        native = extra_fields(done.extra) | self._for_last
         reason = self.options.get("load_only") or ("length" if done.reason == "length" else "stop")
+        if done.reason != "length" and isinstance(native.get("done_reason"), str):
+            reason = native["done_reason"]
         # Clients divide by the durations, so an engine that gives none still needs some.
         durations = {"prompt_eval_duration": done.wait_ns or 1, "eval_duration": done.write_ns or 1}
         return (
@@ -112,7 +124,10 @@ class _Writer(StreamWriter):
         ]
         text, thinking = joined(blocks, "text"), joined(blocks, "thinking")
         content = self._content(text, thinking or None, calls or None)
-        return all_extras(blocks) | self._last(reply.done, content)
+        extra = all_extras(blocks)
+        self._for_last = section(extra, "last")
+        extra.pop("last", None)
+        return _with_extra(extra, self._last(reply.done, content))
 
 
 class ChatWriter(_Writer):

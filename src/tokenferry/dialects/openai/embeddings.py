@@ -4,7 +4,7 @@ import base64
 import struct
 from typing import Any, Literal
 
-from msgspec import Struct, json
+from msgspec import Raw, Struct, json
 
 from tokenferry.dialects.engine_errors import read_error
 from tokenferry.dialects.framing import WholeBody
@@ -14,11 +14,12 @@ from tokenferry.dialects.wire import (
     pack_vector,
     present,
     read_inputs,
+    section,
     shaped,
     sort_unread,
     unpack_vector,
 )
-from tokenferry.dialects.writer import Writer
+from tokenferry.dialects.writer import Writer, extra_fields
 from tokenferry.turn.events import Count, Usage, Vector
 from tokenferry.turn.failure import Failure, Kind, invalid, uncarried
 from tokenferry.turn.reply import Reply
@@ -30,6 +31,10 @@ class _Request(Struct):
     model: str = ""
     dimensions: TokenLimit | None = None
     encoding_format: Literal["float", "base64"] | None = None
+    truncate: Any = None
+    # vLLM's. The relay packs the values itself, so it can give only the usual form.
+    embed_dtype: Literal["float32"] | None = None
+    endianness: Literal["native", "little"] | None = None
 
 
 def read(body: Json) -> Request:
@@ -38,6 +43,7 @@ def read(body: Json) -> Request:
         operation="embed",
         model=fields.model,
         dimensions=fields.dimensions,
+        truncate=fields.truncate if isinstance(fields.truncate, bool) else None,
         reply_options={"base64": fields.encoding_format == "base64"},
     )
     read_inputs(request, "input", fields.input)
@@ -50,6 +56,7 @@ def read(body: Json) -> Request:
 
 
 def write(request: Request) -> Json:
+    request.dropped += ["truncate"] * bool(request.truncate)  # an input that is too long is refused
     return present(model=request.model, input=request.inputs, dimensions=request.dimensions)
 
 
@@ -61,14 +68,22 @@ def adopt(body: Json, request: Request, continuation: str) -> Json:
 class VectorReader(Reader):
     framing = WholeBody
 
-    def deliver(self, vectors: list[list[float]], tokens: int | None) -> None:
+    def deliver(
+        self, vectors: list[list[float]], tokens: int | None, extra: Json | None = None
+    ) -> None:
         if len(vectors) != len(self.request.inputs):
             counts = f"{len(vectors)} embeddings for {len(self.request.inputs)} inputs"
             raise Failure(Kind.ENGINE_ERROR, f"the engine sent {counts}")
         if (wanted := self.request.dimensions) and any(len(v) != wanted for v in vectors):
             raise uncarried("dimensions", f"this engine gives {len(vectors[0])}")
         self.events += (Vector(pack_vector(vector)) for vector in vectors)
-        self.finish("stop", Usage(tokens) if tokens else None)
+        self.finish("stop", Usage(tokens) if tokens else None, extra=extra)
+
+
+def other_fields(payload: bytes, read: tuple[str, ...]) -> Json:
+    """The rest of a reply, without parsing its vectors again."""
+    fields = json.decode(payload, type=dict[str, Raw])
+    return {name: json.decode(raw) for name, raw in fields.items() if name not in read}
 
 
 class _Item(Struct):
@@ -94,20 +109,23 @@ class EmbeddingReader(VectorReader):
         if reply.error:
             raise read_error(reply.error)
         items = sorted(reply.data, key=lambda item: item.index)
-        self.deliver([i.embedding for i in items], reply.usage.prompt_tokens if reply.usage else 0)
+        tokens = reply.usage.prompt_tokens if reply.usage else 0
+        extra = other_fields(payload, ("object", "data", "model", "error"))
+        self.deliver([item.embedding for item in items], tokens, extra)
 
 
 class EmbeddingWriter(Writer):
     def whole(self, reply: Reply) -> Json:
         tokens = (reply.done.usage or Usage()).input
-        return {
+        native = extra_fields(reply.done.extra)
+        return native | {
             "object": "list",
             "data": [
                 {"object": "embedding", "index": index, "embedding": self._values(vector)}
                 for index, vector in enumerate(reply.vectors)
             ],
             "model": self.model,
-            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+            "usage": section(native, "usage") | {"prompt_tokens": tokens, "total_tokens": tokens},
         }
 
     def _values(self, vector: bytes) -> object:

@@ -1,7 +1,7 @@
 """Events written as chat or text completions."""
 
 from abc import abstractmethod
-from typing import ClassVar
+from typing import ClassVar, Final
 
 from tokenferry.dialects.openai.common import error_body
 from tokenferry.dialects.wire import HOLE, dumps, present, section, sse, template
@@ -21,6 +21,8 @@ from tokenferry.turn.failure import Failure
 from tokenferry.turn.reply import Block, Reply, joined
 from tokenferry.turn.request import Json, Request
 
+_NOT_NATIVE: Final = ("usage", "error", "choices")
+
 
 def _usage(done: Done) -> Json:
     usage = done.usage or Usage()
@@ -37,7 +39,18 @@ def _usage(done: Done) -> Json:
 
 
 def _native(done: Done) -> Json:
-    return {k: v for k, v in extra_fields(done.extra).items() if k not in ("usage", "error")}
+    return {k: v for k, v in extra_fields(done.extra).items() if k not in _NOT_NATIVE}
+
+
+def _labels(done: Done, index: int) -> Json:
+    """The engine's own fields of one choice, which may include its finish reason."""
+    labels = section(section(extra_fields(done.extra), "choices"), str(index))
+    reason = labels.pop("finish_reason", None)
+    return labels | ({"finish_reason": reason} if reason and isinstance(reason, str) else {})
+
+
+def _envelope_of(extra: Json) -> Json:
+    return {k: v for k, v in section(extra, "envelope").items() if k not in _NOT_NATIVE}
 
 
 class _ChoicesWriter(StreamWriter):
@@ -47,8 +60,9 @@ class _ChoicesWriter(StreamWriter):
 
     def __init__(self, request: Request, id: str, created: float) -> None:
         super().__init__(request, id, created)
-        self.choices = request.choices
         self.index = 0
+        #: The choices that the engine has begun, which are fewer than asked for if it ignores `n`.
+        self.begun = {0}
         self._token = b""
 
     @abstractmethod
@@ -82,22 +96,30 @@ class _ChoicesWriter(StreamWriter):
         match event:
             case Choice(index):
                 self.index, self._token = index, b""
+                if index not in self.begun:
+                    self.begun.add(index)
+                    return self.start()
             case Extra():
-                fields = extra_fields(event)
-                if message := section(fields, "message"):
-                    return self.chunk({"delta": message})
-                return self.chunk(section(fields, "choice") | self._piece(None))
+                return self._write_extra(extra_fields(event))
             case Done():
                 return self._finish(event)
         return b""
 
-    def _reasons(self, done: Done) -> list[str]:
-        return [done.reason, *done.other_reasons, *["stop"] * self.choices][: self.choices]
+    def _write_extra(self, fields: Json) -> bytes:
+        choice, envelope = section(fields, "choice"), _envelope_of(fields)
+        return self.chunk(choice | self._piece(None), more=envelope) if choice or envelope else b""
+
+    @staticmethod
+    def _reasons(done: Done, choices: int) -> list[str]:
+        reasons = [done.reason, *done.other_reasons]
+        return [*reasons, *["stop"] * (choices - len(reasons))]
 
     def _finish(self, done: Done) -> bytes:
         out = []
-        for self.index, reason in enumerate(self._reasons(done)):  # noqa: B020
-            out.append(self.chunk(self._piece(None), reason, _native(done)))
+        for self.index, reason in enumerate(self._reasons(done, max(self.begun) + 1)):  # noqa: B020
+            labels = _labels(done, self.index)
+            own = labels.get("finish_reason", reason)
+            out.append(self.chunk(labels | self._piece(None), own, _native(done)))
         if self.options.get("usage"):
             envelope = self._envelope(self.chunk_object, [])
             out.append(sse(_native(done) | envelope | {"usage": _usage(done)}))
@@ -107,17 +129,19 @@ class _ChoicesWriter(StreamWriter):
         return sse(error_body(failure))
 
     def whole(self, reply: Reply) -> Json:
-        choices = []
-        for index, reason in enumerate(self._reasons(reply.done)):
+        choices, native = [], _native(reply.done)
+        for index, reason in enumerate(self._reasons(reply.done, len(reply.choices))):
             blocks = reply.choices[index] if index < len(reply.choices) else []
             extra = all_extras(blocks)
+            native |= _envelope_of(extra)
             choices.append(
                 {"logprobs": None}
                 | section(extra, "choice")
-                | {"index": index, **self._answer(blocks, extra), "finish_reason": reason}
+                | {"finish_reason": reason}
+                | _labels(reply.done, index)
+                | {"index": index, **self._answer(blocks, extra)}
             )
-        envelope = self._envelope(self.whole_object, choices)
-        return _native(reply.done) | envelope | {"usage": _usage(reply.done)}
+        return native | self._envelope(self.whole_object, choices) | {"usage": _usage(reply.done)}
 
 
 class CompletionWriter(_ChoicesWriter):
@@ -139,39 +163,74 @@ class ChatWriter(_ChoicesWriter):
     def __init__(self, request: Request, id: str, created: float) -> None:
         super().__init__(request, id, created)
         self._calls = [0] * request.choices
+        #: Also write thinking under `reasoning`, because that is the engine's name for it.
+        self._both_names = False
+        self._custom_tools: set[str] = set()
+        self._in_custom_call = False
 
     def _piece(self, text: object) -> Json:
         return {"delta": present(content=text)}
 
     def start(self) -> bytes:
-        out = b""
-        for self.index in reversed(range(self.choices)):  # noqa: B020
-            out = self.chunk({"delta": {"role": "assistant", "content": ""}}) + out
-        return out
+        return self.chunk({"delta": {"role": "assistant", "content": ""}})
 
     def _write_other(self, event: Event) -> bytes:
         match event:
             case ThinkingDelta(text):
-                return self.chunk({"delta": {"reasoning_content": text}})
+                return self.chunk({"delta": self._thinking(text)})
             case CallStart(id, name):
                 self._calls[self.index] += 1
-                return self._call(id=id, type="function", function={"name": name, "arguments": ""})
+                self._in_custom_call = name in self._custom_tools
+                return self._call_chunk(self._call(id, name, ""))
+            case ArgumentsDelta(text) if self._in_custom_call:
+                return self._call_chunk({"custom": {"input": text}})
             case ArgumentsDelta(text):
-                return self._call(function={"arguments": text})
+                return self._call_chunk({"function": {"arguments": text}})
         return super()._write_other(event)
 
-    def _call(self, **fields: object) -> bytes:
+    def _note(self, fields: Json) -> None:
+        self._both_names |= "thinking_field" in fields
+        if isinstance(name := fields.get("custom_tool"), str):
+            self._custom_tools.add(name)
+
+    def _write_extra(self, fields: Json) -> bytes:
+        self._note(fields)
+        made = range(self._calls[self.index]) if "calls" in fields else ()
+        calls = [rest | {"index": at} for at in made if (rest := _call_extra(fields, at))]
+        delta = section(fields, "message") | present(tool_calls=calls or None)
+        return (self.chunk({"delta": delta}) if delta else b"") + super()._write_extra(fields)
+
+    def _thinking(self, text: str) -> Json:
+        return present(reasoning_content=text, reasoning=text if self._both_names else None)
+
+    def _call(self, id: str, name: str, text: str) -> Json:
+        if name in self._custom_tools:
+            return {"id": id, "type": "custom", "custom": {"name": name, "input": text}}
+        return {"id": id, "type": "function", "function": {"name": name, "arguments": text}}
+
+    def _call_chunk(self, fields: Json) -> bytes:
         call = {"index": self._calls[self.index] - 1, **fields}
         return self.chunk({"delta": {"tool_calls": [call]}})
 
     def _answer(self, blocks: list[Block], extra: Json) -> Json:
+        for block in blocks:
+            self._note(extra_fields(block) if block.kind == "extra" else {})
         calls = [
-            {"id": b.id, "type": "function", "function": {"name": b.name, "arguments": b.text}}
-            for b in blocks
-            if b.kind == "call"
+            _call_extra(extra, at) | self._call(block.id, block.name, block.text)
+            for at, block in enumerate(block for block in blocks if block.kind == "call")
         ]
-        text = joined(blocks, "text")
-        message = {"role": "assistant", "content": text or (None if calls else "")} | present(
-            reasoning_content=joined(blocks, "thinking") or None, tool_calls=calls or None
+        text, thinking, rest = (
+            joined(blocks, "text"),
+            joined(blocks, "thinking"),
+            section(extra, "message"),
         )
-        return {"message": section(extra, "message") | message}
+        silent = calls or rest.keys() & {"refusal", "function_call", "audio"}
+        message = {"role": "assistant", "content": text or (None if silent else "")}
+        message |= (self._thinking(thinking) if thinking else {}) | present(
+            tool_calls=calls or None
+        )
+        return {"message": rest | message}
+
+
+def _call_extra(fields: Json, position: int) -> Json:
+    return section(section(fields, "calls"), str(position))
