@@ -43,7 +43,7 @@ def is_loopback(host: str) -> bool:
         return host.lower().rstrip(".") == "localhost"
 
 
-def _is_nearby(host: str) -> bool:
+def is_nearby(host: str) -> bool:
     try:
         return not ipaddress.ip_address(host).is_global
     except ValueError:
@@ -68,7 +68,7 @@ def parse_url(text: str, what: str, bare_port: int) -> Address:
         secure = _SECURE[parts.scheme]
         port = port or (443 if secure else 80)
     else:
-        port = port or (bare_port if _is_nearby(host) else 443)
+        port = port or (bare_port if is_nearby(host) else 443)
         secure = port == 443
     return Address(secure, host, port, _API_SUFFIX.sub("", parts.path, count=1))
 

@@ -1,28 +1,31 @@
 """One request, from the link to the engine and back."""
 
-import re
+import heapq
 from typing import Final
 
-from tokenferry.dialects.engine_errors import NoSuchRoute, read_error_body
+from tokenferry.dialects import gemini
+from tokenferry.dialects.engine_errors import read_error_body
 from tokenferry.dialects.ollama.request import is_load_only
 from tokenferry.dialects.reader import Reader
-from tokenferry.dialects.table import DIALECTS, read_request
-from tokenferry.dialects.wire import dumps
+from tokenferry.dialects.table import DIALECTS, read_leniently
 from tokenferry.link.frames import Start, engine_headers
+from tokenferry.pipeline.prepare import Incoming, Outgoing
 from tokenferry.runtime.bodies import read_aside
 from tokenferry.runtime.logs import describe, log
 from tokenferry.turn.events import ArgumentsDelta, CallStart, Done, Dropped, Failed, Usage
 from tokenferry.turn.failure import Failure, Fault, Kind, too_long, uncarried
-from tokenferry.turn.models import THINKING, TOOLS, VISION, Model
-from tokenferry.turn.request import Image, Request
+from tokenferry.turn.models import PREFILL, Model
+from tokenferry.turn.request import Request
 from tokenferry.worker import prefill, streaming
-from tokenferry.worker.engines.base import Engine, Incoming, Outgoing
+from tokenferry.worker.asking import Asking
+from tokenferry.worker.engines.base import PROBE_SECONDS, Engine
 from tokenferry.worker.engines.endpoint import Unreachable
 from tokenferry.worker.poller import Poller
 from tokenferry.worker.sender import Sender
 from tokenferry.worker.station import Station
 
-_ABOUT_THINKING: Final = re.compile(r"think|reasoning", re.IGNORECASE)
+#: So many of the longest inputs are embedded alone, to find which one was too long.
+_SUSPECTS: Final = 8
 
 
 class Job:
@@ -31,8 +34,9 @@ class Job:
         self._sender = sender
         self._station = station
         self._poller = poller
-        self._can_think = True
+        #: Some of the answer has gone up the link, so the engine cannot be asked again.
         self._answering = False
+        self._dropped: list[str] = []
         self._calls = 0
 
     async def run(self, body: bytes) -> None:
@@ -55,62 +59,68 @@ class Job:
 
     async def _serve(self, body: bytes) -> None:
         incoming = await self._read(body)
-        slot = incoming.request.operation != "count"
+        request = incoming.request
+        slot = request.operation not in ("count", "describe")
         async with self._station.use(self._start.model, slot=slot) as (engine, model):
-            # An engine's refusal may show a better way to ask. Asking changed the body: read it
-            # anew.
-            while True:
+            request.model = model.name
+            if is_load_only(request) and incoming.dialect.name not in model.abilities:
+                self._sender.put(Done())  # only Ollama loads on request
+            elif (
+                request.operation == "count" and (tokens := await engine.count(request)) is not None
+            ):
+                self._sender.put(Done(usage=Usage(tokens)))
+            else:
+                asking = Asking(engine, model, self._start.max_tokens, lambda: self._read(body))
+                noted = await self._check_prefill(engine, model, request)
                 try:
-                    await self._ask(engine, model, incoming)
-                    return
-                except _AskAgain:
-                    incoming = await self._read(body)
+                    await self._ask(engine, model, asking, asking.prepare(incoming), noted)
+                except Failure as failure:
+                    raise await self._explain(failure, engine, model, request) from None
 
     async def _read(self, body: bytes) -> Incoming:
         if (dialect := DIALECTS.get(self._start.dialect)) is None:
             raise Failure(Kind.UNSUPPORTED, f"this worker does not read {self._start.dialect}")
-        fields, request = await read_aside(body, read_request, dialect, body)
+        fields, request = await read_aside(body, read_leniently, dialect, body)
         if request.fetches and not self._station.settings.allow_urls:
             reason = "this worker fetches no URL and opens no file; send the data inline, as base64"
             raise uncarried(request.fetches[0], reason)
         return Incoming(dialect, fields, request, self._start.continuation)
 
-    async def _ask(self, engine: Engine, model: Model, incoming: Incoming) -> None:
-        request = incoming.request
-        request.model = model.name
-        request.max_tokens = self._start.max_tokens or request.max_tokens
-        if is_load_only(request) and incoming.dialect.name not in model.abilities:
-            self._sender.put(Done())  # only Ollama loads on request
-            return
-        if request.operation == "count" and (tokens := await engine.count(request)) is not None:
-            self._sender.put(Done(usage=Usage(tokens)))
-            return
-        _check_abilities(request, model)
-        if request.thinking and not (self._can_think and THINKING in model.abilities):
-            request.dropped += ["thinking"] if request.thinking.enabled else []
-            request.thinking = None
-        if incoming.continuation:
-            request.continue_from(incoming.continuation)
-        await self._check_prefill(engine, request)
+    async def _ask(
+        self, engine: Engine, model: Model, asking: Asking, outgoing: Outgoing, noted: list[str]
+    ) -> None:
+        while True:
+            # The header must be known before a keep-alive sends the others.
+            if (dropped := outgoing.reader.request.dropped + noted) != self._dropped:
+                self._dropped = dropped
+                self._sender.put(Dropped.of(dropped))
+            try:
+                await engine.check(outgoing)
+                await self._call(engine, outgoing, cold=not model.loaded)
+                return
+            except Failure as failure:
+                if self._answering:
+                    raise
+                outgoing = await asking.after(failure, outgoing)
+            finally:
+                if self._answering:
+                    asking.succeeded()
 
-        outgoing = engine.prepare(incoming)
-        if request.dropped:
-            self._sender.put(Dropped([name[:256] for name in dict.fromkeys(request.dropped)][:64]))
-        try:
-            await self._call(engine, outgoing, cold=not model.loaded)
-        except Failure as failure:
-            raise self._explain(failure, engine, model, outgoing) from None
-
-    async def _check_prefill(self, engine: Engine, request: Request) -> None:
+    async def _check_prefill(self, engine: Engine, model: Model, request: Request) -> list[str]:
+        """Raise if a begun answer must be continued and would not be. Returns what is dropped."""
         continuing, name = bool(self._start.continuation), self._start.model
-        if request.operation != "generate" or request.prefill is None:
-            return
-        if continuing or engine.renders_prompts:
-            able = await prefill.continues(self._station, engine, name, request.model)
+        if request.operation != "generate" or request.prompt is not None:
+            return []
+        if not (continuing or request.prefill):
+            return []
+        if PREFILL not in model.abilities:
+            able = False
+        elif continuing or engine.renders_prompts:
+            able = await prefill.continues(self._station, engine, name, model.name)
         else:  # a probe would cost tokens, and the client asked for this itself
-            able = self._station.may_continue(name)
+            able = True
         if able:
-            return
+            return []
         if continuing:
             raise Failure(
                 Kind.DECLINED, "the worker was lost, and no other can continue the answer"
@@ -118,7 +128,7 @@ class Job:
         if request.must_continue:
             reason = "this model's chat template does not continue a closing assistant message"
             raise uncarried("messages", reason)
-        request.dropped.append("prefill")
+        return ["prefill"]
 
     async def _call(self, engine: Engine, outgoing: Outgoing, *, cold: bool) -> None:
         reader, sender, endpoint = outgoing.reader, self._sender, engine.endpoint
@@ -132,14 +142,14 @@ class Job:
             return sender.has_room and not reader.finished
 
         async with streaming.post(
-            self._poller, endpoint.address, outgoing.path, headers, dumps(outgoing.body)
+            self._poller, endpoint.address, outgoing.path, headers, outgoing.take_body()
         ) as response:
-            outgoing.body = None
             if cold:  # it has loaded this model by now, and perhaps unloaded another
                 self._station.look_again()
             if response.status != 200:
-                raise read_error_body(response.status, await response.read_small())
-            self._answering = True
+                refusal = read_error_body(response.status, await response.read_small())
+                refusal.retry_after = response.retry_after or refusal.retry_after
+                raise refusal
             if response.is_json:
                 reader.expect_whole()
             await response.pump(take)
@@ -164,36 +174,36 @@ class Job:
                 if self._calls > 1 and isinstance(event, CallStart | ArgumentsDelta):
                     continue
             self._sender.put(event)
+            self._answering = True
         reader.events.clear()
 
-    def _explain(
-        self, failure: Failure, engine: Engine, model: Model, outgoing: Outgoing
-    ) -> Exception:
-        request = outgoing.reader.request
-        if isinstance(failure, NoSuchRoute) and engine.learn_missing(outgoing.dialect):
-            return _AskAgain()
-        if failure.kind is Kind.BAD_REQUEST:
-            asked = self._can_think and request.thinking and not self._answering
-            if asked and _ABOUT_THINKING.search(failure.message):
-                self._can_think = False
-                return _AskAgain()
-            if self._start.continuation:  # the client's own request was fine
-                return Failure(Kind.ENGINE_ERROR, f"cannot continue the answer: {failure.message}")
-        if failure.kind is Kind.CONTEXT_LENGTH and engine.context_can_grow(model):
+    async def _explain(
+        self, failure: Failure, engine: Engine, model: Model, request: Request
+    ) -> Failure:
+        if failure.kind is Kind.BAD_REQUEST and self._start.continuation:
+            # The client's own request was fine.
+            return Failure(Kind.ENGINE_ERROR, f"cannot continue the answer: {failure.message}")
+        if failure.kind is not Kind.CONTEXT_LENGTH:
+            return failure
+        if engine.context_can_grow(model):
             advice = "; the worker's owner can raise the limit with --context"
-            return too_long(None, model.context, advice)
+            sized = " tokens > " in failure.message
+            failure.message = (failure if sized else too_long(None, model.context)).message + advice
+        if request.operation == "embed" and (index := await self._too_long(engine, request)) >= 0:
+            failure.field = f"input[{index}]"
+            failure.message += f" (`{failure.field}`)"
         return failure
 
-
-def _check_abilities(request: Request, model: Model) -> None:
-    """The relay may have gone by an older offer, and engines ignore what their model lacks."""
-    if request.operation != "generate":
-        return
-    if TOOLS not in model.abilities and request.offered_tools():
-        raise uncarried("tools", "the model does not support them")
-    if VISION not in model.abilities and any(type(part) is Image for part in request.parts()):
-        raise uncarried("images", "the model does not support them")
-
-
-class _AskAgain(Exception):
-    pass
+    async def _too_long(self, engine: Engine, request: Request) -> int:
+        """The index of an input that cannot be embedded whole, or -1. Engines do not say which."""
+        inputs = request.inputs
+        if len(inputs) == 1:
+            return 0
+        for index in heapq.nlargest(_SUSPECTS, range(len(inputs)), lambda at: len(inputs[at])):
+            alone = Request(operation="embed", model=request.model, inputs=[inputs[index]])
+            alone.truncate = False
+            outgoing = engine.prepare(Incoming(gemini.EMBED, {}, alone))  # so that it is written
+            status, said = await engine.endpoint.call(outgoing.path, outgoing.body, PROBE_SECONDS)
+            if status != 200 and read_error_body(status, said).kind is Kind.CONTEXT_LENGTH:
+                return index
+        return -1

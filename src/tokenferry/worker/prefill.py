@@ -4,10 +4,13 @@ Many close the turn and answer afresh, which a client would see as repeated text
 when it is first asked to continue, because a probe at start-up would load every model in turn.
 """
 
+import trio
+
 from tokenferry.dialects import openai
 from tokenferry.dialects.engine_errors import read_error_body
 from tokenferry.dialects.openai import chat_request
 from tokenferry.dialects.wire import dumps
+from tokenferry.pipeline.prepare import Incoming
 from tokenferry.turn.events import TextDelta
 from tokenferry.turn.failure import Failure, Fault
 from tokenferry.turn.request import Message, Request, Text
@@ -16,7 +19,6 @@ from tokenferry.worker.engines.base import (
     PROBE_QUESTION,
     PROBE_SECONDS,
     Engine,
-    Incoming,
 )
 from tokenferry.worker.station import Station
 
@@ -45,7 +47,10 @@ async def _probe(engine: Engine, model: str) -> bool:
     if engine.renders_prompts:
         return (await engine.rendered_prompt(request) or "").endswith(PROBE_PREFILL)
     # A new turn might also go on with "over", but would not start with a space.
-    outgoing = engine.prepare(Incoming(openai.CHAT, chat_request.write(request), request))
+    form = {**engine.known_form, **engine.lessons.recall(model, trio.current_time())}
+    outgoing = engine.prepare(
+        Incoming(openai.CHAT, chat_request.write(request), request, form=form)
+    )
     status, body = await engine.endpoint.call(outgoing.path, dumps(outgoing.body), PROBE_SECONDS)
     if status != 200:
         raise read_error_body(status, body)

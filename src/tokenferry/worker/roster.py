@@ -37,6 +37,8 @@ def stations_of(settings: SharingSettings) -> list[Station]:
         stations.append(Station(0, parse_url(settings.engine, "--engine", _OLLAMA_PORT), settings))
     elif settings.engine_key:
         raise UsageError("--engine-key needs --engine, so that it is sent to that engine alone")
+    elif settings.extra_models:
+        raise UsageError("`extra_models` needs `engine`, or belongs in an [[engines]] table")
     groups: defaultdict[str, Group] = defaultdict(Group)
     for number, entry in enumerate(settings.engines, 1):
         where, own = f"[[engines]] number {number}", _settings_of(entry, settings)
@@ -94,11 +96,13 @@ def _settings_of(entry: ListedEngine, top: SharingSettings) -> EngineSettings:
         prefill=_either(entry.prefill, top.prefill),
         allow_urls=_either(entry.allow_urls, top.allow_urls),
         allow_host_options=_either(entry.allow_host_options, top.allow_host_options),
+        allow_paid_options=_either(entry.allow_paid_options, top.allow_paid_options),
+        extra_models=entry.extra_models,
     )
 
 
 def _launch(entry: ListedEngine, top: SharingSettings, where: str) -> Launch:
-    if entry.models or entry.rename:
+    if entry.models or entry.rename or entry.extra_models:
         raise UsageError(f"{where} runs one model: name it with `model_name` alone")
     if not (model := entry.model_name or entry.runner):
         raise UsageError(f"{where} needs `model_name`, the name that clients ask for")

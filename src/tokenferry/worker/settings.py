@@ -5,21 +5,32 @@ import socket
 from typing import Annotated, Literal
 
 import platformdirs
-from msgspec import Struct
+from msgspec import Struct, field
 
 from tokenferry.link.frames import MAX_ENGINES, MAX_SLOTS
 from tokenferry.runtime.settings import about
 from tokenferry.turn.models import Name
 
 EngineKind = Literal[
-    "auto", "ollama", "llama.cpp", "vllm", "lmstudio", "openai", "responses", "anthropic", "gemini",
-    "mlx",
+    "auto", "ollama", "llama.cpp", "vllm", "sglang", "lmstudio", "mlx-lm", "transformers", "openai",
+    "responses", "anthropic", "gemini", "mlx",
 ]  # fmt: skip
 Slots = Annotated[int, about("", ge=1, le=MAX_SLOTS)]
 Context = Annotated[int, about("", ge=128, le=2**24)]
 Prefill = Literal["auto", "yes", "no"]
 PauseFile = Annotated[str, about("The worker is paused while this file exists.", min_length=1)]
 _PAUSE_FILE = os.path.join(platformdirs.user_state_dir("tokenferry"), "paused")
+
+
+class ExtraModel(Struct, kw_only=True):
+    """A model that its engine does not list, or lists wrongly."""
+
+    abilities: Annotated[
+        list[Literal["generate", "embed", "rerank", "tools", "vision", "thinking"]],
+        about("", min_length=1),
+    ] = field(default_factory=lambda: ["generate"])
+    context: Context | None = None
+    max_output: Annotated[int, about("", ge=1, le=2**24)] | None = None
 
 
 class EngineSettings(Struct, kw_only=True):
@@ -35,6 +46,9 @@ class EngineSettings(Struct, kw_only=True):
     models: Annotated[list[str], about("Globs for the models to share. Empty means all.")] = []
     rename: Annotated[
         dict[str, Name], about("The engine's names for models, each with the name to share it by.")
+    ] = {}
+    extra_models: Annotated[
+        dict[Name, ExtraModel], about("Models that the engine does not list, and what each can do.")
     ] = {}
     context: Annotated[
         Context | None,
@@ -55,6 +69,9 @@ class EngineSettings(Struct, kw_only=True):
     allow_host_options: Annotated[
         bool, about("Let requests set num_ctx, num_gpu, keep_alive, adapters and the like.")
     ] = False
+    allow_paid_options: Annotated[
+        bool, about("Let requests choose a hosted API's dearer tiers, speeds and plugins.")
+    ] = False
 
 
 class ListedEngine(Struct, kw_only=True):
@@ -69,6 +86,7 @@ class ListedEngine(Struct, kw_only=True):
     engine_key: str | None = None
     chat_template: str | None = None
     model_name: Name | None = None
+    extra_models: dict[Name, ExtraModel] = {}
     env: dict[str, str] = {}
     group: Name | None = None
     preload: bool = False
@@ -81,6 +99,7 @@ class ListedEngine(Struct, kw_only=True):
     prefill: Prefill | None = None
     allow_urls: bool | None = None
     allow_host_options: bool | None = None
+    allow_paid_options: bool | None = None
     idle_timeout: Annotated[float, about("", ge=0)] | None = None
     start_timeout: Annotated[float, about("", gt=0)] | None = None
 

@@ -11,13 +11,15 @@ import trio
 from msgspec import structs
 
 from tokenferry.link.frames import MAX_MODELS, MAX_SLOTS, EngineOffer
-from tokenferry.runtime.addresses import Address
+from tokenferry.runtime.addresses import Address, is_nearby
 from tokenferry.runtime.wakeup import Wakeup
 from tokenferry.turn.failure import Failure, Kind
 from tokenferry.turn.models import PREFILL, PREFILL_JSON, Model, model_key, plain_name
+from tokenferry.worker.backoff import delays
 from tokenferry.worker.engines.base import Discovery, Engine
+from tokenferry.worker.engines.by_hand import with_extra_models
 from tokenferry.worker.engines.detect import detect
-from tokenferry.worker.engines.endpoint import Slow, Unreachable, open_client
+from tokenferry.worker.engines.endpoint import Busy, Slow, Unreachable, open_client
 from tokenferry.worker.notices import describe_model, say
 from tokenferry.worker.settings import EngineSettings
 
@@ -27,6 +29,12 @@ _LOOK_SECONDS_WHILE_DOWN: Final = 1.0
 _LEAST_GAP: Final = 0.2
 #: A busy engine may miss a question or two. One that misses this many is frozen.
 _SLOW_LOOKS: Final = 3
+#: A hosted API's models seldom change, and each look counts against its owner's rate limit.
+_HOSTED_LOOK_SECONDS: Final = 300.0
+_HOSTED_GAP: Final = 15.0
+#: The last offer stands for this long while the model list is answered with 429 or 5xx.
+_BUSY_PATIENCE: Final = 900.0
+_LONGEST_BACKOFF: Final = 60.0
 
 
 class Station:
@@ -67,13 +75,22 @@ class Station:
                 return False
 
     async def watch(self) -> NoReturn:
-        slow_looks = 0
+        slow_looks, answered = 0, trio.current_time()
+        hosted = not is_nearby(self.address.host)
+        backoff = delays(_LOOK_SECONDS, _LONGEST_BACKOFF)
         async with open_client(secure=self.address.secure) as client:
             while True:
+                gap = _HOSTED_GAP if hosted else _LEAST_GAP
                 try:
                     self._found = await self._look(client)
-                    slow_looks, self._problem = 0, ""
+                    slow_looks, answered, self._problem = 0, trio.current_time(), ""
+                    backoff = delays(_LOOK_SECONDS, _LONGEST_BACKOFF)
                     self.publish()
+                except Busy as problem:
+                    if self._engine is None or trio.current_time() - answered > _BUSY_PATIENCE:
+                        self._withdraw(str(problem))
+                    if self._engine or problem.status == 429:  # and not one that is just starting
+                        gap = max(next(backoff), min(problem.retry_after or 0, _BUSY_PATIENCE))
                 except Unreachable as problem:
                     slow_looks += 1
                     if not (
@@ -81,9 +98,10 @@ class Station:
                     ):
                         self._withdraw(str(problem))
                 self.looked.set()
-                await trio.sleep(_LEAST_GAP)
+                await trio.sleep(gap)
+                usual = _HOSTED_LOOK_SECONDS if hosted else _LOOK_SECONDS
                 hurry = self._engine is None and self.expected
-                with trio.move_on_after(_LOOK_SECONDS_WHILE_DOWN if hurry else _LOOK_SECONDS):
+                with trio.move_on_after(_LOOK_SECONDS_WHILE_DOWN if hurry else usual):
                     await self.look_again.wait()
 
     async def _look(self, client: httpx2.AsyncClient) -> Discovery:
@@ -104,11 +122,14 @@ class Station:
     def publish(self) -> None:
         if self._engine is None or self._found is None:
             return
-        shared = [m for m in self._found.models if self._engine.shares(m.name)]
+        shared = with_extra_models(self._engine, self._found.models)
         named = {}
         # A renamed model comes later, and so hides any that has its new name already.
         for model in sorted(shared, key=lambda m: model_key(m.name) in self._renames):
-            name = self._renames.get(model_key(model.name), model.name)
+            name = self._engine.public_name(model.name)
+            name = self._renames.get(
+                model_key(model.name), self._renames.get(model_key(name), name)
+            )
             named[model_key(name)] = name, model
         before = self._summary()
         self._set_offer(self._engine.kind, self._found.slots, dict(named.values()))
@@ -131,7 +152,7 @@ class Station:
         offered = tuple(filter(None, map(self._as_offered, models, models.values())))[:MAX_MODELS]
         self._models = {m.name: structs.replace(m, name=models[m.name].name) for m in offered}
         if (offer := EngineOffer(self.id, kind, slots, offered)) != self.offer:
-            self.offer, self._slots.total_tokens = offer, slots
+            self.offer, self._slots.total_tokens = offer, offer.capacity
             self.on_change()
 
     def _as_offered(self, name: str, model: Model) -> Model | None:
@@ -140,7 +161,10 @@ class Station:
             abilities -= {PREFILL, PREFILL_JSON}
         context = min(filter(None, (self.settings.context, model.context)), default=None)
         try:  # one odd name must not cost the link
-            model = structs.replace(model, name=name, abilities=abilities, context=context)
+            slots = None if self.settings.slots else model.slots  # the owner's number covers all
+            model = structs.replace(
+                model, name=name, abilities=abilities, context=context, slots=slots
+            )
             return msgspec.convert(structs.asdict(model), Model)
         except msgspec.ValidationError:
             return None

@@ -5,7 +5,10 @@ only way to tell an engine to stop.
 """
 
 import contextlib
+import email.utils
+import math
 import ssl
+import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from functools import cache
 from typing import Any, Final
@@ -14,6 +17,7 @@ import httptools
 import trio
 
 from tokenferry.runtime.addresses import Address
+from tokenferry.turn.events import MAX_RETRY_AFTER
 from tokenferry.turn.failure import Failure, Kind
 from tokenferry.worker.poller import READ_SIZE, Poller
 
@@ -26,13 +30,23 @@ def engine_tls() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
+def read_retry_after(header: str) -> int | None:
+    """The seconds to wait, which the header gives as a number or as a date."""
+    try:
+        date = email.utils.parsedate_tz(header)
+        seconds = email.utils.mktime_tz(date) - time.time() if date else float(header)
+        return min(max(math.ceil(seconds), 1), MAX_RETRY_AFTER)
+    except (ValueError, OverflowError):
+        return None
+
+
 class _Parsed:
     """httptools' callbacks."""
 
     def __init__(self) -> None:
         self.pieces: list[bytes] = []
         self.on_body = self.pieces.append
-        self.content_type = b""
+        self.content_type = self.retry_after = b""
         self.head_done = False
         self.complete = False
 
@@ -40,8 +54,10 @@ class _Parsed:
         self.head_done = self.complete = False
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if name.lower() == b"content-type":
+        if (name := name.lower()) == b"content-type":
             self.content_type = value.lower()
+        elif name == b"retry-after":
+            self.retry_after = value
 
     def on_headers_complete(self) -> None:
         self.head_done = True
@@ -67,6 +83,10 @@ class Response:
     @property
     def is_json(self) -> bool:
         return self._parsed.content_type.partition(b";")[0].strip() == b"application/json"
+
+    @property
+    def retry_after(self) -> int | None:
+        return read_retry_after(self._parsed.retry_after.decode("latin-1"))
 
     async def read_head(self) -> None:
         size = 0

@@ -1,5 +1,6 @@
 """An engine or a hosted API that speaks Anthropic's Messages."""
 
+import re
 from collections.abc import Iterable
 from typing import Final
 
@@ -7,27 +8,37 @@ from msgspec import Struct
 
 from tokenferry.dialects import anthropic
 from tokenferry.dialects.dialect import Dialect
-from tokenferry.turn.models import PREFILL, THINKING, TOOLS, VISION, Model
+from tokenferry.turn.models import FILES, PREFILL, THINKING, TOOLS, VISION, Model
 from tokenferry.worker.engines.base import Discovery, Engine, Incoming
 
 _ABILITIES: Final = frozenset(
-    {"generate", "count", TOOLS, VISION, THINKING, PREFILL, anthropic.MESSAGES.name}
+    {"generate", "count", FILES, TOOLS, VISION, THINKING, PREFILL, anthropic.MESSAGES.name}
 )
 _SLOTS: Final = 4
+#: From 4.6 on, Claude refuses a closing assistant message. The model list does not say so.
+_NO_PREFILL: Final = re.compile(r"claude-[a-z]+-(4[-.][6-9](?!\d)|[5-9])", re.IGNORECASE)
 
 
 class _Entry(Struct):
     id: str
     type: str | None = None
     max_input_tokens: int | None = None
+    max_tokens: int | None = None
 
 
 class _List(Struct):
     data: list[_Entry]
 
 
+def _model(entry: _Entry) -> Model:
+    abilities = _ABILITIES - {PREFILL} if _NO_PREFILL.search(entry.id) else _ABILITIES
+    context, max_output = entry.max_input_tokens or None, entry.max_tokens or None
+    return Model(entry.id, abilities, context, max_output=max_output)
+
+
 class Anthropic(Engine):
     kind = "anthropic"
+    most_abilities = _ABILITIES
 
     @staticmethod
     def key_headers(key: str | None) -> dict[str, str]:
@@ -36,10 +47,11 @@ class Anthropic(Engine):
     async def discover(self) -> Discovery | None:
         listed = await self.endpoint.ask("/v1/models?limit=1000", _List)
         claimed = self.settings.kind == self.kind
+        if listed is None and claimed and self.settings.extra_models:
+            listed = _List([])
         if listed is None or not (claimed or any(entry.type == "model" for entry in listed.data)):
             return None
-        models = [Model(e.id, _ABILITIES, e.max_input_tokens or None) for e in listed.data]
-        return Discovery(_SLOTS, models)
+        return Discovery(_SLOTS, list(map(_model, listed.data)))
 
     def routes(self, incoming: Incoming) -> Iterable[Dialect]:
         routes = {"generate": [anthropic.MESSAGES], "count": [anthropic.COUNT]}

@@ -2,21 +2,44 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from typing import ClassVar, Final
-from urllib.parse import quote
 
 from msgspec import Struct
 
 from tokenferry.dialects.dialect import Dialect
-from tokenferry.dialects.reader import Reader
-from tokenferry.turn.failure import Failure, Kind, uncarried
+from tokenferry.pipeline.form import Form
+from tokenferry.pipeline.lessons import Lessons
+from tokenferry.pipeline.limits import fitted_limit
+from tokenferry.pipeline.prepare import (
+    Incoming,
+    Outgoing,
+    as_chat,
+    choose_route,
+    leave_native,
+    prepare,
+    remove,
+)
 from tokenferry.turn.models import Model, matches
-from tokenferry.turn.request import Json, Message, Request, Text
+from tokenferry.turn.request import Json, Request
 from tokenferry.worker.engines.endpoint import Endpoint
-from tokenferry.worker.engines.spelling import remove_twins
 from tokenferry.worker.settings import EngineSettings
 
+__all__ = [
+    "Discovery",
+    "Engine",
+    "Incoming",
+    "Outgoing",
+    "as_chat",
+    "leave_native",
+    "remove",
+    "word",
+]
+
+#: Each makes a hosted API charge more than its usual price.
+_PAID_OPTIONS: Final = ("speed", "inference_geo", "plugins")
+_TIER_NAMES: Final = ("service_tier", "servicetier")
+_USUAL_TIERS: Final = ("auto", "default", "flex", "standard", "standard_only", "unspecified")
 #: The start of an answer, for finding out whether an engine continues one.
 PROBE_PREFILL: Final = "The quick brown fox jumps"
 PROBE_QUESTION: Final = f"Repeat exactly: {PROBE_PREFILL} over the lazy dog."
@@ -29,34 +52,23 @@ class Discovery(Struct):
     models: list[Model]
 
 
-class Incoming(Struct):
-    """A client's request, as it came and in neutral form."""
-
-    dialect: Dialect
-    body: Json
-    request: Request
-    continuation: str = ""
-
-
-class Outgoing(Struct):
-    dialect: str
-    path: str
-    body: object
-    reader: Reader
-
-
 class Engine(ABC):
     kind: ClassVar[str]
     #: Its prefill probe only renders a prompt, so it is cheap and certain.
     renders_prompts: ClassVar[bool] = False
+    #: It ends an answer where the context does, however high the token limit.
+    takes_any_limit: ClassVar[bool] = False
+    #: The changes to a request that this kind is known to need. Refusals teach any others.
+    known_form: ClassVar[Form] = {}
+    #: What a model of this kind can do at best.
+    most_abilities: ClassVar[frozenset[str]]
 
     def __init__(self, endpoint: Endpoint, settings: EngineSettings) -> None:
         self.endpoint = endpoint
         self.settings = settings
         #: What comes before a dialect's own path.
         self.root = "/v1"
-        #: Dialects that it has turned out not to have a route for.
-        self.lacks: set[str] = set()
+        self.lessons = Lessons()
 
     @staticmethod
     def key_headers(key: str | None) -> dict[str, str]:
@@ -81,57 +93,37 @@ class Engine(ABC):
         """The prompt that a chat becomes, if `renders_prompts`."""
         return None
 
+    async def check(self, outgoing: Outgoing) -> None:  # noqa: B027
+        """Raise `Failure` for what the engine would get wrong without saying so."""
+
     def context_can_grow(self, model: Model) -> bool:
         """Whether `--context` would let a longer prompt fit."""
         return False
 
-    def learn_missing(self, dialect: str) -> bool:
-        """A route answered 404. Return whether to ask again without it."""
-        return False
+    def public_name(self, name: str) -> str:
+        """What to share a model as, unless its owner has renamed it."""
+        return name
 
     def shares(self, name: str) -> bool:
-        return not self.settings.models or matches(name, self.settings.models)
+        names = {name, self.public_name(name)}
+        return not self.settings.models or any(matches(n, self.settings.models) for n in names)
+
+    def token_limit(self, incoming: Incoming, model: Model) -> int | None:
+        if self.takes_any_limit and not model.max_output:
+            model = Model(model.name, model.abilities)
+        return fitted_limit(incoming.request, model, incoming.form)
 
     def prepare(self, incoming: Incoming) -> Outgoing:
-        """A client's own body goes on where the dialects match, and is translated if not."""
-        request = incoming.request
-        route = next((r for r in self.routes(incoming) if r.name not in self.lacks), None)
-        if route is None and request.prompt is not None:
-            as_chat(request)
-            return self.prepare(incoming)
-        if route is None or route.engine is None:
-            raise Failure(Kind.UNSUPPORTED, f"this model's engine cannot {request.operation}")
-        if route is incoming.dialect:
-            remove_twins(incoming.body, request)
-            body = route.engine.adopt(incoming.body, request, incoming.continuation)
-        else:
-            leave_native(request, self.kind)
-            body = route.engine.write(request)
-        self.adjust(body, request, route)
-        path = self.root + route.engine.path.format(model=quote(request.model, safe="/:"))
-        return Outgoing(route.name, path, body, route.engine.reader(request))
+        return prepare(incoming, choose_route(incoming, self.routes), self._guarded, self.root)
 
-
-def leave_native(request: Request, kind: str) -> None:
-    """The request is about to be translated, so what only its own dialect can say stays behind."""
-    if request.native_only:
-        raise uncarried(request.native_only[0], f"the engine's API ({kind}) has nothing like it")
-    request.dropped += request.hints
-
-
-def as_chat(request: Request) -> None:
-    """For an engine that can only chat, a text prompt becomes the user's message."""
-    if request.suffix or request.must_be_raw:
-        raise uncarried("suffix" if request.suffix else "raw", "this model's engine can only chat")
-    request.messages, request.prompt = [Message("user", [Text(request.prompt or "")])], None
-    request.dropped.append("raw")
-
-
-def remove(body: Json, names: Container[str], request: Request, prefix: str = "") -> None:
-    """Take out fields, in any letter case, and report them as dropped."""
-    for name in [name for name in body if name.casefold() in names]:
-        if body.pop(name) is not None:
-            request.dropped.append(prefix + name)
+    def _guarded(self, body: Json, request: Request, dialect: Dialect) -> None:
+        if not self.settings.allow_paid_options:
+            tiers = [
+                str(value).lower() for name, value in body.items() if name.casefold() in _TIER_NAMES
+            ]
+            dearer = any(tier not in _USUAL_TIERS for tier in tiers)
+            remove(body, _PAID_OPTIONS + _TIER_NAMES * dearer, request)
+        self.adjust(body, request, dialect)
 
 
 def word(text: object) -> str:

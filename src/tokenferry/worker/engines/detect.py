@@ -7,24 +7,30 @@ import httpx2
 from tokenferry.runtime.addresses import Address
 from tokenferry.worker.engines.anthropic import Anthropic
 from tokenferry.worker.engines.base import Discovery, Engine
-from tokenferry.worker.engines.endpoint import Endpoint, KeyRefused, Unreachable
+from tokenferry.worker.engines.endpoint import Busy, Endpoint, KeyRefused, Unreachable
 from tokenferry.worker.engines.gemini import Gemini
 from tokenferry.worker.engines.llama_cpp import LlamaCpp
 from tokenferry.worker.engines.lm_studio import LmStudio
 from tokenferry.worker.engines.mlx import MlxRunner
+from tokenferry.worker.engines.mlx_lm import MlxLm
 from tokenferry.worker.engines.ollama import Ollama
 from tokenferry.worker.engines.openai import OpenAiCompatible, Responses
+from tokenferry.worker.engines.sglang import Sglang
+from tokenferry.worker.engines.transformers import Transformers
 from tokenferry.worker.engines.vllm import Vllm
 from tokenferry.worker.settings import EngineSettings
 
 #: In the order in which they are tried. Several also answer as plain OpenAI, so that comes late.
 KINDS: Final[tuple[type[Engine], ...]] = (
     LlamaCpp,
+    Sglang,  # it imitates Ollama's routes
     Ollama,
     MlxRunner,
     LmStudio,
     Vllm,
     Anthropic,
+    Transformers,
+    MlxLm,
     OpenAiCompatible,
     Responses,
     Gemini,
@@ -48,6 +54,10 @@ async def detect(
                 if kind is LlamaCpp and await _is_llama_cpp(engine.endpoint):
                     raise
                 problem = refusal  # another kind sends the key in another header
+            except Busy as busy:
+                if busy.status in (429, 503):
+                    raise
+                problem = busy  # some servers answer 500 on a route that they lack
     raise problem
 
 

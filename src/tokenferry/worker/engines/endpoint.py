@@ -10,7 +10,7 @@ import trio
 from tokenferry.dialects.engine_errors import refuses_key
 from tokenferry.dialects.wire import dumps
 from tokenferry.runtime.addresses import Address
-from tokenferry.worker.streaming import engine_tls
+from tokenferry.worker.streaming import engine_tls, read_retry_after
 
 T = TypeVar("T")
 _QUESTION_SECONDS: Final = 10.0
@@ -22,6 +22,15 @@ class Unreachable(Exception):
 
 class Slow(Unreachable):
     """The engine did not answer in time, which a busy one may not."""
+
+
+class Busy(Unreachable):
+    """It answered 429 or 5xx, which a hosted API does now and then while it works."""
+
+    def __init__(self, status: int, retry_after: int | None = None) -> None:
+        super().__init__("it is not ready yet" if status == 503 else f"it answered {status}")
+        self.status = status
+        self.retry_after = retry_after
 
 
 class KeyRefused(Unreachable):
@@ -67,9 +76,17 @@ class Endpoint:
             raise Unreachable(f"the connection failed ({type(error).__name__})") from None
         if response.is_error and refuses_key(response.status_code, response.text):
             raise KeyRefused("it wants a key, or another one: set --engine-key")
-        if response.status_code == 503:
-            raise Unreachable("it is not ready yet")
-        return response.status_code, response.content
+        status = response.status_code
+        if status == 503 or (body is None and (status == 429 or status >= 500)):
+            raise Busy(status, read_retry_after(response.headers.get("retry-after", "")))
+        return status, response.content
+
+    async def ask_if_there(self, path: str, shape: type[T]) -> T | None:
+        """For a route that the engine can do without, whose faults must not withdraw its models."""
+        try:
+            return await self.ask(path, shape)
+        except Unreachable:
+            return None
 
     async def ask(
         self, path: str, shape: type[T], body: object = None, seconds: float = _QUESTION_SECONDS

@@ -7,11 +7,11 @@ from msgspec import Struct
 
 from tokenferry.dialects import gemini
 from tokenferry.dialects.dialect import Dialect
-from tokenferry.turn.models import PREFILL, THINKING, TOOLS, VISION, Model
+from tokenferry.turn.models import FILES, LOGPROBS, PREFILL, THINKING, TOOLS, VISION, Model
 from tokenferry.worker.engines.base import Discovery, Engine, Incoming
 
 _ABILITIES: Final = {
-    "generateContent": ("generate", TOOLS, VISION, PREFILL, gemini.GENERATE.name),
+    "generateContent": ("generate", FILES, LOGPROBS, TOOLS, VISION, PREFILL, gemini.GENERATE.name),
     "countTokens": ("count",),
     "embedContent": ("embed", gemini.BATCH_EMBED.name),
 }
@@ -21,6 +21,7 @@ _SLOTS: Final = 4
 class _Entry(Struct, rename="camel"):
     name: str
     input_token_limit: int | None = None
+    output_token_limit: int | None = None
     supported_generation_methods: list[str] | None = None
     thinking: bool | None = None
 
@@ -34,11 +35,13 @@ def _model(entry: _Entry) -> Model:
     abilities = {ability for method in methods for ability in _ABILITIES.get(method, ())}
     if "generate" in abilities and entry.thinking is not False:
         abilities.add(THINKING)
-    return Model(entry.name.removeprefix("models/"), frozenset(abilities), entry.input_token_limit)
+    name, max_output = entry.name.removeprefix("models/"), entry.output_token_limit or None
+    return Model(name, frozenset(abilities), entry.input_token_limit, max_output=max_output)
 
 
 class Gemini(Engine):
     kind = "gemini"
+    most_abilities = _model(_Entry("")).abilities
 
     @staticmethod
     def key_headers(key: str | None) -> dict[str, str]:
@@ -47,6 +50,8 @@ class Gemini(Engine):
     async def discover(self) -> Discovery | None:
         self.root = "" if self.endpoint.address.path.endswith("/v1beta") else "/v1beta"
         listed = await self.endpoint.ask(f"{self.root}/models?pageSize=1000", _List)
+        if listed is None and self.settings.kind == self.kind and self.settings.extra_models:
+            listed = _List([])
         if listed is None:
             return None
         return Discovery(_SLOTS, [m for m in map(_model, listed.models) if m.abilities])

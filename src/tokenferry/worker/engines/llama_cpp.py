@@ -8,10 +8,11 @@ from msgspec import Struct
 from tokenferry.dialects import openai
 from tokenferry.dialects.dialect import Dialect
 from tokenferry.dialects.openai import chat_request
+from tokenferry.pipeline import form
 from tokenferry.turn.failure import uncarried
 from tokenferry.turn.models import PREFILL_JSON, THINKING, TOOLS, VISION, Model
 from tokenferry.turn.request import Json, Request
-from tokenferry.worker.engines.base import PROBE_SECONDS, Discovery
+from tokenferry.worker.engines.base import PROBE_SECONDS, Discovery, Incoming
 from tokenferry.worker.engines.endpoint import Endpoint
 from tokenferry.worker.engines.openai import (
     ASSUMED,
@@ -50,7 +51,9 @@ class _Tokens(Struct):
 
 class LlamaCpp(OpenAiCompatible):
     kind = "llama.cpp"
-    renders_prompts = True
+    renders_prompts = takes_any_limit = True
+    most_abilities = ASSUMED | {"count", PREFILL_JSON}
+    known_form = {form.NARROW_CHOICE: 1}
     chat_routes = (openai.CHAT,)
 
     def __init__(self, endpoint: Endpoint, settings: EngineSettings) -> None:
@@ -104,6 +107,12 @@ class LlamaCpp(OpenAiCompatible):
             abilities.add(THINKING)
         return frozenset(abilities)
 
+    def prefers_own_route(self, incoming: Incoming) -> bool:
+        """Only its Messages route tells which stop sequence ended an answer."""
+        request = incoming.request
+        plain = not (request.tools or request.thinking or request.format or incoming.continuation)
+        return super().prefers_own_route(incoming) or (plain and bool(request.stop))
+
     def adjust(self, body: Json, request: Request, dialect: Dialect) -> None:
         super().adjust(body, request, dialect)
         if request.suffix:
@@ -111,12 +120,8 @@ class LlamaCpp(OpenAiCompatible):
         if dialect is not openai.CHAT:
             return
         switch_thinking(body, request)
-        # It knows no named choice, and under "none" it lets a call's markup through as text.
-        if request.tools and request.tool_choice == "none":
+        if request.tools and request.tool_choice == "none":  # a call's markup would come as text
             del body["tools"], body["tool_choice"]
-        elif request.chosen_tool:
-            body["tools"] = chat_request.write_tools(request.offered_tools())
-            body["tool_choice"] = "required"
 
     async def rendered_prompt(self, request: Request) -> str | None:
         body = chat_request.write(request)

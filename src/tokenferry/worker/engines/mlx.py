@@ -5,8 +5,9 @@ from pathlib import Path
 
 from tokenferry.dialects import mlx
 from tokenferry.dialects.dialect import Dialect
-from tokenferry.turn.failure import Failure, Kind
-from tokenferry.turn.models import PREFILL, RAW, Model
+from tokenferry.turn.attachments import leave_out
+from tokenferry.turn.failure import Failure, Kind, uncarried
+from tokenferry.turn.models import PREFILL, RAW, THINKING, TOOLS, Model
 from tokenferry.turn.request import Request
 from tokenferry.worker.engines.base import Discovery, Engine, Incoming, Outgoing, leave_native
 from tokenferry.worker.engines.endpoint import Endpoint, Unreachable
@@ -15,7 +16,8 @@ from tokenferry.worker.settings import EngineSettings
 
 class MlxRunner(Engine):
     kind = "mlx"
-    renders_prompts = True
+    renders_prompts = takes_any_limit = True
+    most_abilities = frozenset({"generate", "count", RAW, PREFILL, TOOLS, THINKING})
 
     def __init__(self, endpoint: Endpoint, settings: EngineSettings) -> None:
         super().__init__(endpoint, settings)
@@ -51,6 +53,9 @@ class MlxRunner(Engine):
         if request.operation != "generate":
             raise Failure(Kind.UNSUPPORTED, f"this model's engine cannot {request.operation}")
         leave_native(request, self.kind)
+        leave_out(request, lambda part, role: False)
+        if request.logprobs is not None:
+            raise uncarried("logprobs", "an MLX runner reports none")
         prompt = mlx.prompt_of(request, self._template)
         reader = mlx.CompletionReader(request, early=self._early, prompt=prompt)
         return Outgoing(

@@ -1,47 +1,42 @@
-"""Ollama, by its native routes: its `/v1` ones hide a crash and cut long prompts silently."""
+"""Ollama: its models, their contexts and their slots. `pipeline.ollama` has how it is asked."""
 
 import os
 import re
 from collections.abc import Iterable
-from typing import Any, Final
+from typing import Final
 
-from msgspec import Struct
+import trio
+from msgspec import Struct, structs
 
 from tokenferry.dialects import ollama
 from tokenferry.dialects.dialect import Dialect
-from tokenferry.dialects.ollama.request import write_chat
-from tokenferry.turn.failure import uncarried
-from tokenferry.turn.models import PREFILL, RAW, THINKING, TOOLS, VISION, Model
-from tokenferry.turn.request import Json, Request, ThinkingWish
-from tokenferry.worker.engines.base import (
-    PROBE_SECONDS,
-    Discovery,
-    Engine,
-    Incoming,
-    Outgoing,
-    remove,
-    word,
-)
+from tokenferry.dialects.engine_errors import read_error_body
+from tokenferry.dialects.ollama.reader import ChatReader
+from tokenferry.dialects.ollama.request import write_chat, write_generate
+from tokenferry.dialects.wire import section
+from tokenferry.pipeline import ollama as asking
+from tokenferry.pipeline.prepare import Incoming, Outgoing, prepare, remove
+from tokenferry.runtime.addresses import is_loopback
+from tokenferry.turn.failure import Kind
+from tokenferry.turn.measure import measure
+from tokenferry.turn.models import Model
+from tokenferry.turn.request import File, Json, Message, Request
+from tokenferry.worker.engines.base import PROBE_SECONDS, Discovery, Engine, word
 from tokenferry.worker.engines.endpoint import Endpoint
+from tokenferry.worker.gpus import find_gpus
 from tokenferry.worker.settings import EngineSettings
 
-_DEFAULT_CONTEXT: Final = 4096
-#: Ollama's own default. A client may ask for less.
-_LONGEST_KEEP_ALIVE: Final = 300
-#: Each reloads the model, or claims memory or processors.
-_HOST_OPTIONS: Final = frozenset(
-    "num_ctx num_gpu main_gpu num_batch num_thread use_mmap use_mlock low_vram numa f16_kv"
-    " logits_all vocab_only embedding_only".split()
-)
-_ABILITIES: Final = {
-    "completion": ("generate", RAW, PREFILL, ollama.CHAT.name, ollama.GENERATE.name),
-    "embedding": ("embed", ollama.EMBED.name, ollama.EMBEDDINGS.name),
-    "tools": (TOOLS,),
-    "vision": (VISION,),
-    "thinking": (THINKING,),
-}
-_SECONDS: Final = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
-_DURATION: Final = re.compile(r"(\d{1,9}(?:\.\d{1,9})?)(ns|us|ms|s|m|h)")
+#: The default context, by the GiB of GPU memory from which it applies.
+_DEFAULT_CONTEXTS: Final = {47: 262144, 23: 32768, 0: 4096}
+_CONTEXT_FOLLOWS_MEMORY_FROM: Final = (0, 15, 5)
+#: From this release, a request whose `shift` differs from the last one's reloads the model.
+_SHIFT_RELOADS_FROM: Final = (0, 30)
+#: Models that were seen to push each other out of memory take turns for this long.
+_RIVALRY_SECONDS: Final = 600.0
+
+
+class _Version(Struct):
+    version: str
 
 
 class _Details(Struct):
@@ -74,6 +69,11 @@ class _Shown(Struct):
         trained = info.get(f"{info.get('general.architecture')}.context_length")
         return trained if isinstance(trained, int) else None
 
+    @property
+    def own_context(self) -> int | None:
+        own = re.search(r"^num_ctx\s+(\d+)", self.parameters or "", re.MULTILINE)
+        return int(own[1]) if own else None
+
 
 class _Rendering(Struct):
     rendered_template: str
@@ -83,104 +83,170 @@ class _Rendered(Struct, rename={"debug": "_debug_info"}):
     debug: _Rendering
 
 
-def _is_brief(keep_alive: Any) -> bool:
-    if isinstance(keep_alive, str) and not _DURATION.sub("", keep_alive):
-        keep_alive = sum(float(n) * _SECONDS[unit] for n, unit in _DURATION.findall(keep_alive))
-    if isinstance(keep_alive, int | float):
-        return 0 <= keep_alive <= _LONGEST_KEEP_ALIVE
-    return keep_alive in (None, "0")
+def _number_in(variable: str) -> int | None:
+    """No reply of Ollama's tells its settings, but a worker beside it may have the same ones."""
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else None
 
 
 class Ollama(Engine):
     kind = "ollama"
-    renders_prompts = True
+    renders_prompts = takes_any_limit = True
+    most_abilities = frozenset({"describe"}).union(*asking.ABILITIES.values())
 
     def __init__(self, endpoint: Endpoint, settings: EngineSettings) -> None:
         super().__init__(endpoint, settings)
         self.root = ""
+        #: None if it does not say, and is then taken for the newest.
+        self._version: tuple[int, ...] | None = None
         self._shown: dict[tuple[str, str], _Shown] = {}
+        self._models: dict[str, Model] = {}
         #: Ollama tells a model's usable context only while it is loaded.
         self._contexts: dict[str, int] = {}
+        self._default_context = 0
+        self._loaded: set[str] | None = None
+        #: By model, until when it has to take turns with others.
+        self._rivals: dict[str, float] = {}
 
     async def discover(self) -> Discovery | None:
         if (tags := await self.endpoint.ask("/api/tags", _List)) is None:
             return None
+        stated = await self.endpoint.ask_if_there("/api/version", _Version)
+        numbers = tuple(map(int, re.findall(r"\d{1,9}", stated.version if stated else "")[:3]))
+        self._version = numbers if any(numbers) else None  # a build from source says 0.0.0
+        self._default_context = self._default_context or await self._guess_default_context()
         running = await self.endpoint.ask("/api/ps", _List)
         loaded = {entry.name: entry for entry in (running.models or () if running else ())}
         self._contexts |= {n: e.context_length for n, e in loaded.items() if e.context_length}
-        current, models = {}, []
-        for entry in tags.models or ():
-            # A cloud model spends its owner's account, so it is shared only when asked for.
-            if self.shares(entry.name) and (self.settings.models or not entry.remote_host):
-                version = entry.name, entry.digest
-                shown = self._shown.get(version) or await self.endpoint.ask(
-                    "/api/show", _Shown, {"model": entry.name}
-                )
-                current[version] = shown = shown or _Shown()
-                models.append(self._model(entry, shown, running is None or entry.name in loaded))
-        self._shown = current
-        parallel = os.environ.get("OLLAMA_NUM_PARALLEL", "")  # no reply of Ollama's tells
-        return Discovery(int(parallel) if parallel.isdecimal() else 1, models)
+        self._note_evictions(set(loaded))
+        # A cloud model spends its owner's account, so it is shared only when asked for.
+        entries = [
+            entry
+            for entry in tags.models or ()
+            if self.shares(entry.name) and (self.settings.models or not entry.remote_host)
+        ]
+        self._shown = {(e.name, e.digest): await self._show(e) for e in entries}
+        self._learn_default_context()
+        parallel = _number_in("OLLAMA_NUM_PARALLEL") or 1
+        self._models = {
+            entry.name: self._model(entry, parallel, loaded=running is None or entry.name in loaded)
+            for entry in entries
+        }
+        return Discovery(parallel, list(self._models.values()))
 
-    def _model(self, entry: _Entry, shown: _Shown, loaded: bool) -> Model:
-        details = entry.details or _Details()
-        own = re.search(r"^num_ctx\s+(\d+)", shown.parameters or "", re.MULTILINE)
+    def _is_from(self, release: tuple[int, ...]) -> bool:
+        return self._version is None or self._version >= release
+
+    async def _show(self, entry: _Entry) -> _Shown:
+        shown = self._shown.get((entry.name, entry.digest))
+        shown = shown or await self.endpoint.ask("/api/show", _Shown, {"model": entry.name})
+        return shown or _Shown()
+
+    async def _guess_default_context(self) -> int:
+        beside = is_loopback(self.endpoint.address.host)
+        gpus = await find_gpus() if beside and self._is_from(_CONTEXT_FOLLOWS_MEMORY_FROM) else ()
+        memory = sum(gpu.memory for gpu in gpus) / 2**30
+        by_memory = next(size for least, size in _DEFAULT_CONTEXTS.items() if memory >= least)
+        return _number_in("OLLAMA_CONTEXT_LENGTH") or by_memory
+
+    def _learn_default_context(self) -> None:
+        """A loaded model with no context of its own shows the default, or a lower bound of it."""
+        for (name, _), shown in self._shown.items():
+            context = None if shown.own_context else self._contexts.get(name)
+            if context and (context != shown.trained_context or context > self._default_context):
+                self._default_context = context
+
+    def _note_evictions(self, loaded: set[str]) -> None:
+        before, self._loaded = self._loaded or set(), loaded
+        if before - loaded and loaded - before:
+            self._rivals |= dict.fromkeys(before ^ loaded, trio.current_time() + _RIVALRY_SECONDS)
+
+    def _model(self, entry: _Entry, parallel: int, *, loaded: bool) -> Model:
+        details, shown = entry.details or _Details(), self._shown[entry.name, entry.digest]
         context = (
             self.settings.context
             or self._contexts.get(entry.name)
-            or (int(own[1]) if own else _DEFAULT_CONTEXT)
+            or shown.own_context
+            or self._default_context
         )
-        capabilities = shown.capabilities or _ABILITIES
+        capabilities = shown.capabilities or asking.ABILITIES
+        takes_turns = trio.current_time() < self._rivals.get(entry.name, -float("inf"))
         return Model(
             entry.name,
-            frozenset(ability for name in capabilities for ability in _ABILITIES.get(name, ())),
+            frozenset({"describe"}).union(*(asking.ABILITIES.get(c, ()) for c in capabilities)),
             context=min(context, shown.trained_context or context),
             loaded=loaded,
             size=entry.size,
             family=word(details.family),
             parameters=word(details.parameter_size),
             quantization=word(details.quantization_level),
+            slots=None if takes_turns else parallel,
         )
-
-    def routes(self, incoming: Incoming) -> Iterable[Dialect]:
-        request, own = incoming.request, incoming.dialect
-        if request.operation == "embed":
-            return [own if own is ollama.EMBEDDINGS else ollama.EMBED]
-        if request.operation != "generate":
-            return []
-        templated = own is ollama.GENERATE and not incoming.continuation
-        return [ollama.GENERATE if templated or request.prompt is not None else ollama.CHAT]
 
     def context_can_grow(self, model: Model) -> bool:
         shown = (each for (name, _), each in self._shown.items() if name == model.name)
         return next(shown, _Shown()).trained_context != model.context
 
+    def _context(self, request: Request) -> int:
+        model = self._models.get(request.model)
+        return (model and model.context) or self._default_context
+
+    def routes(self, incoming: Incoming) -> Iterable[Dialect]:
+        return asking.native_route(incoming)
+
     def prepare(self, incoming: Incoming) -> Outgoing:
-        """Ollama 0.24 applies a format only after thinking, so never if the model skips that."""
-        request = incoming.request
-        if request.tool_choice == "required":  # which is done through a format
-            if request.thinking and request.thinking.enabled:
-                request.dropped.append("thinking")
-            request.thinking = ThinkingWish(enabled=False)
-        elif request.format and incoming.dialect not in (ollama.CHAT, ollama.GENERATE):
-            request.thinking = request.thinking or ThinkingWish(enabled=False)
-        return super().prepare(incoming)
+        asking.settle_for_less(incoming)
+        # `/v1` cannot be told a context, so it would load the model again with the default one.
+        if asking.needs_own_route(incoming) and not self.settings.context:
+            return prepare(incoming, incoming.dialect, self.adjust, "/v1")
+        asking.think_only_without_format(incoming)
+        outgoing = super().prepare(incoming)
+        slides = "shift" not in outgoing.settings and not outgoing.clients_fields
+        if slides and isinstance(outgoing.reader, ChatReader):
+            outgoing.reader.context = self._contexts.get(incoming.request.model)
+        return outgoing
 
     def adjust(self, body: Json, request: Request, dialect: Dialect) -> None:
-        options = body["options"] = body.get("options") or {}
+        if dialect in (*asking.COMPATIBLE, ollama.SHOW):
+            remove(body, ("keep_alive", "options", "_debug_render_only"), request)
+            return
+        options = body["options"] = section(body, "options")
         if self.settings.context and options.get("num_ctx") == self.settings.context:
             del options["num_ctx"]
+        wanted = asking.asked_context(body)
         if not self.settings.allow_host_options:
-            remove(options, _HOST_OPTIONS, request, "options.")
-            if not _is_brief(body.get("keep_alive")):
-                body["keep_alive"] = _LONGEST_KEEP_ALIVE
-                request.dropped.append("keep_alive")
-            for program in ("template", "width", "height", "steps"):
-                if body.get(program):
-                    raise uncarried(program, "the worker's owner has not set --allow-host-options")
+            asking.spare_the_host(body, request)
         if self.settings.context:  # a constant, because each change reloads the model
             remove(options, ["num_ctx"], request, "options.")
             options["num_ctx"] = self.settings.context
+        if wanted > (asking.asked_context(body) or self._context(request)):
+            body["truncate"] = False  # the client expects a prompt of that size to be read whole
+        if self._is_from(_SHIFT_RELOADS_FROM):  # only the default suits the owner's own use too
+            if request.dialect != dialect.name:
+                body.pop("shift", None)
+            elif not self.settings.allow_host_options:
+                remove(body, ["shift"], request)
+
+    async def check(self, outgoing: Outgoing) -> None:
+        """Before `/v1` is given a prompt that it might cut, a native route is asked if it fits."""
+        request = structs.replace(
+            outgoing.reader.request, max_tokens=1, tool_choice="auto", dropped=[]
+        )
+        if not outgoing.path.startswith("/v1") or 4 * measure(request).tokens < self._context(
+            request
+        ):
+            return
+        route = ollama.CHAT if request.prompt is None else ollama.GENERATE
+        request.messages = [
+            Message(m.role, [part for part in m.parts if not isinstance(part, File)])
+            for m in request.messages
+        ]
+        body = write_chat(request) if route is ollama.CHAT else write_generate(request)
+        self.adjust(body, request, route)
+        path = "/api/chat" if route is ollama.CHAT else "/api/generate"
+        status, said = await self.endpoint.call(path, body, PROBE_SECONDS)
+        if status != 200 and (refusal := read_error_body(status, said)).kind is Kind.CONTEXT_LENGTH:
+            raise refusal
 
     async def rendered_prompt(self, request: Request) -> str | None:
         body = write_chat(request) | {"stream": False, "_debug_render_only": True}

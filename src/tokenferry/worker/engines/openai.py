@@ -3,28 +3,48 @@
 from collections.abc import Iterable
 from typing import Any, ClassVar, Final
 
+import trio
 from msgspec import Struct
 
 from tokenferry.dialects import anthropic, openai, responses
 from tokenferry.dialects.dialect import Dialect
-from tokenferry.dialects.openai.common import SAMPLING, STANDARD_SAMPLING
+from tokenferry.dialects.wire import section
+from tokenferry.pipeline import form
+from tokenferry.pipeline.prepare import Incoming, remove
 from tokenferry.turn.failure import uncarried
-from tokenferry.turn.models import PREFILL, RAW, THINKING, TOOLS, VISION, Model
+from tokenferry.turn.models import (
+    FILES,
+    LOGPROBS,
+    PREFILL,
+    RAW,
+    THINKING,
+    TOOLS,
+    VISION,
+    Model,
+    accepts,
+)
 from tokenferry.turn.request import Json, Request
-from tokenferry.worker.engines.base import Discovery, Engine, Incoming, remove
+from tokenferry.worker.engines.base import Discovery, Engine
 
-GENERATING: Final = frozenset({"generate", RAW, PREFILL, openai.CHAT.name, openai.COMPLETIONS.name})
+GENERATING: Final = frozenset(
+    {"generate", RAW, PREFILL, LOGPROBS, openai.CHAT.name, openai.COMPLETIONS.name}
+    | {accepts(responses.RESPONSES.name), accepts(anthropic.MESSAGES.name)}
+)
 EMBEDDING: Final = frozenset({"embed", openai.EMBEDDINGS.name})
 RERANKING: Final = frozenset({"rerank", openai.RERANK.name})
 ASSUMED: Final = GENERATING | EMBEDDING | RERANKING | {TOOLS, VISION, THINKING}
-#: Fields of llama.cpp, vLLM, SGLang and LM Studio that load things, jump queues or pin resources.
+#: Fields of the local engines that load things, jump queues or pin resources.
 _HOST_OPTIONS: Final = (
     "lora lora_path lora_request id_slot ttl keep_alive draft_model priority options n_cmpl"
-    " kv_transfer_params mm_processor_kwargs media_io_kwargs vllm_xargs logits_processors"
-    " custom_logit_processor bootstrap_host verbose models"
+    " kv_transfer_params ec_transfer_params mm_processor_kwargs media_io_kwargs vllm_xargs"
+    " logits_processors custom_logit_processor bootstrap_host verbose models adapters"
 ).split()
-#: OpenAI's own API refuses fields that it does not know, and the older name of the token limit.
-_STRICT_HOSTS: Final = ("api.openai.com", ".openai.azure.com")
+#: Stands for "no limit" where the context is unknown. Text completions would default to 16 tokens.
+_OPEN_LIMIT: Final = 4096
+
+
+class _Provider(Struct):
+    max_completion_tokens: int | None = None
 
 
 class Entry(Struct):
@@ -33,22 +53,39 @@ class Entry(Struct):
     max_model_len: int | None = None
     context_length: int | None = None
     context_window: int | None = None
+    max_context_length: int | None = None
+    max_completion_tokens: int | None = None
+    top_provider: _Provider | None = None  # OpenRouter's
     status: Any = None
     meta: Json | None = None
 
     @property
     def context(self) -> int | None:
-        return self.max_model_len or self.context_length or self.context_window
+        sizes = (
+            self.max_model_len,
+            self.context_length,
+            self.context_window,
+            self.max_context_length,
+        )
+        return next(filter(None, sizes), None)
+
+    @property
+    def max_output(self) -> int | None:
+        return (self.top_provider or self).max_completion_tokens or None
 
 
 class _List(Struct):
     data: list[Entry]
 
 
+_EITHER_LIST: Final[Any] = _List | list[Entry]  # Together's is a bare array
+
+
 class OpenAiCompatible(Engine):
     kind = "openai"
+    most_abilities = ASSUMED | {FILES}
     default_slots: ClassVar[int] = 4
-    #: Where the first is missing the next is tried, which finds an engine's dialect by itself.
+    #: Where the first is missing the next is tried, which finds a model's dialect by itself.
     chat_routes: ClassVar[tuple[Dialect, ...]] = (
         openai.CHAT,
         responses.RESPONSES,
@@ -56,52 +93,65 @@ class OpenAiCompatible(Engine):
     )
 
     async def entries(self) -> list[Entry] | None:
-        # A URL such as …/v1beta/openai is itself the root.
-        for root in dict.fromkeys(
-            [self.root, "/v1", ""] if self.endpoint.address.path else ["/v1"]
-        ):
-            if listed := await self.endpoint.ask(f"{root}/models", _List):
+        # A URL such as …/v1beta/openai is itself the root. One that ends in /api has lost that.
+        roots = [self.root, "/v1", *[""] * bool(self.endpoint.address.path), "/api/v1"]
+        for root in dict.fromkeys(roots):
+            if (listed := await self.endpoint.ask(f"{root}/models", _EITHER_LIST)) is not None:
                 self.root = root
-                return listed.data
+                return listed.data if isinstance(listed, _List) else list(listed)
         return None
 
     async def discover(self) -> Discovery | None:
-        if (entries := await self.entries()) is None:
+        if (entries := await self.entries()) is None and not self.settings.extra_models:
             return None
-        abilities = (
-            ASSUMED - self.lacks - ({RAW} if openai.COMPLETIONS.name in self.lacks else set())
-        )
-        abilities |= {next((r.name for r in self.chat_routes if r.name not in self.lacks), RAW)}
-        return Discovery(self.default_slots, [Model(e.id, abilities, e.context) for e in entries])
+        return Discovery(self.default_slots, list(map(self._model, entries or ())))
+
+    def _model(self, entry: Entry) -> Model:
+        learnt = self.lessons.recall(entry.id, trio.current_time())
+        abilities = self.most_abilities
+        if form.no_route(openai.COMPLETIONS.name) in learnt:
+            abilities -= {RAW}
+        if route := next(
+            (r for r in self.chat_routes if form.no_route(r.name) not in learnt), None
+        ):
+            abilities |= {route.name}
+        return Model(entry.id, abilities, entry.context, max_output=entry.max_output)
 
     def routes(self, incoming: Incoming) -> Iterable[Dialect]:
-        if incoming.request.operation != "generate":
+        request, own = incoming.request, incoming.dialect
+        if request.operation != "generate":
             routes = {"embed": [openai.EMBEDDINGS], "rerank": [openai.RERANK]}
-            return routes.get(incoming.request.operation, [])
-        return self.chat_routes if incoming.request.prompt is None else [openai.COMPLETIONS]
+            return routes.get(request.operation, [])
+        if request.prompt is not None:
+            return [openai.COMPLETIONS]
+        if own in (responses.RESPONSES, anthropic.MESSAGES) and self.prefers_own_route(incoming):
+            return [own, *self.chat_routes]
+        return self.chat_routes
 
-    def learn_missing(self, dialect: str) -> bool:
-        self.lacks.add(dialect)
-        if self.lacks >= {route.name for route in self.chat_routes}:  # more likely a passing fault
-            self.lacks.clear()
-            return False
-        return True
+    def prefers_own_route(self, incoming: Incoming) -> bool:
+        """Whether a Responses or Messages request loses less there than it would through chat.
+
+        It does where that is one of the engine's main routes. Only chat is probed for prefills.
+        """
+        request = incoming.request
+        main = incoming.dialect in self.chat_routes and not request.prefill
+        return main or bool(request.native_only)
+
+    def token_limit(self, incoming: Incoming, model: Model) -> int | None:
+        request = incoming.request
+        translated = request.prompt is not None and incoming.dialect is not openai.COMPLETIONS
+        if translated and request.max_tokens is None and not self.takes_any_limit:
+            request.max_tokens = model.context or _OPEN_LIMIT
+        return super().token_limit(incoming, model)
 
     def adjust(self, body: Json, request: Request, dialect: Dialect) -> None:
         if not self.settings.allow_host_options:
             remove(body, _HOST_OPTIONS, request)
-            template = body.get("chat_template") or (
-                isinstance(more := body.get("chat_template_kwargs"), dict)
-                and "chat_template" in more
-            )
-            if template:
-                raise uncarried(
-                    "chat_template", "the worker's owner has not set --allow-host-options"
-                )
-        if self.endpoint.address.host.endswith(_STRICT_HOSTS) and dialect is openai.CHAT:
-            remove(body, [name for name in SAMPLING if name not in STANDARD_SAMPLING], request)
-            if "max_tokens" in body:
-                body["max_completion_tokens"] = body.pop("max_tokens")
+            if body.get("chat_template") or "chat_template" in section(
+                body, "chat_template_kwargs"
+            ):
+                reason = "the worker's owner has not set --allow-host-options"
+                raise uncarried("chat_template", reason)
 
 
 class Responses(OpenAiCompatible):
@@ -109,10 +159,16 @@ class Responses(OpenAiCompatible):
     chat_routes = (responses.RESPONSES,)
 
 
+def name_ignored(body: Json, request: Request, fields: Iterable[str]) -> None:
+    """Report as dropped what an engine accepts and does nothing about."""
+    idle = (None, 0, "auto", {"type": "text"})
+    request.dropped += (field for field in fields if body.get(field) not in idle)
+
+
 def switch_thinking(body: Json, request: Request) -> None:
     """On llama.cpp and vLLM, thinking is turned on and off through the chat template."""
     if request.thinking is not None:
-        template = body.get("chat_template_kwargs") or {}
+        template = section(body, "chat_template_kwargs")
         body["chat_template_kwargs"] = {"enable_thinking": request.thinking.enabled} | template
         if not request.thinking.enabled:
             body.pop("reasoning_effort", None)

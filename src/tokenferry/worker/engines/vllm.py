@@ -1,43 +1,96 @@
 """vLLM."""
 
+from typing import ClassVar, Final
+
 from msgspec import Struct
 
 from tokenferry.dialects import openai
 from tokenferry.dialects.dialect import Dialect
+from tokenferry.dialects.engine_errors import read_error_body
 from tokenferry.dialects.openai import chat_request
-from tokenferry.dialects.wire import present
-from tokenferry.turn.models import Model
+from tokenferry.dialects.wire import objects, present
+from tokenferry.pipeline import form
+from tokenferry.turn.failure import Kind
+from tokenferry.turn.models import TOOLS, VISION, Model
 from tokenferry.turn.request import Json, Request
 from tokenferry.worker.engines.base import Discovery
-from tokenferry.worker.engines.openai import ASSUMED, OpenAiCompatible, switch_thinking
+from tokenferry.worker.engines.endpoint import Endpoint
+from tokenferry.worker.engines.openai import (
+    ASSUMED,
+    EMBEDDING,
+    RERANKING,
+    OpenAiCompatible,
+    switch_thinking,
+)
+from tokenferry.worker.settings import EngineSettings
+
+_ONE_PIXEL: Final = (
+    "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+k"
+    "cQAAAABJRU5ErkJggg=="
+)
 
 
 class _Count(Struct):
     count: int
 
 
+class _Routes(Struct):
+    paths: Json
+
+
 class Vllm(OpenAiCompatible):
     kind = "vllm"
+    most_abilities = ASSUMED | {"count"}
+    known_form = {form.respell("repeat_penalty"): 1, form.MOST_STOPS: 4}
     default_slots = 64  # it batches continuously, and does not tell its own limit
     chat_routes = (openai.CHAT,)
+    #: What its model list gives as each model's owner.
+    owner: ClassVar[str] = "vllm"
+
+    def __init__(self, endpoint: Endpoint, settings: EngineSettings) -> None:
+        super().__init__(endpoint, settings)
+        self._found: tuple[int, frozenset[str]] | None = None
 
     async def discover(self) -> Discovery | None:
         entries = await self.entries()
         claimed = self.settings.kind == self.kind
-        if entries is None or not (claimed or any(entry.owned_by == "vllm" for entry in entries)):
+        if entries is None or not (claimed or any(e.owned_by == self.owner for e in entries)):
             return None
-        models = [Model(entry.id, ASSUMED | {"count"}, entry.context) for entry in entries]
-        return Discovery(self.default_slots, models)
+        if entries and self._found is None:  # any further models are adapters of the first
+            self._found = await self.examine(entries[0].id)
+        slots, abilities = self._found or (self.default_slots, self.most_abilities)
+        return Discovery(slots, [Model(entry.id, abilities, entry.context) for entry in entries])
+
+    async def examine(self, model: str) -> tuple[int, frozenset[str]]:
+        """Its slots, and what it can do. None of these questions makes it run the model."""
+
+        async def is_unable(path: str, **body: object) -> bool:
+            status, said = await self.endpoint.call(path, {"model": model, **body})
+            return status != 200 and read_error_body(status, said).kind is Kind.UNABLE
+
+        abilities = set(self.most_abilities)
+        if routes := await self.endpoint.ask_if_there("/openapi.json", _Routes):
+            for path, given in (("/v1/embeddings", EMBEDDING), ("/v1/rerank", RERANKING)):
+                abilities -= set() if path in routes.paths else given
+        picture = {"type": "image_url", "image_url": {"url": _ONE_PIXEL}}
+        if await is_unable("/tokenize", messages=[{"role": "user", "content": [picture]}]):
+            abilities.remove(VISION)
+        tools = [{"type": "function", "function": {"name": "f"}}]
+        question = [{"role": "user", "content": "a"}]
+        if await is_unable("/v1/chat/completions/render", messages=question, tools=tools):
+            abilities.remove(TOOLS)
+        return self.default_slots, frozenset(abilities)
 
     def adjust(self, body: Json, request: Request, dialect: Dialect) -> None:
         super().adjust(body, request, dialect)
-        if "repeat_penalty" in body:
-            body["repetition_penalty"] = body.pop("repeat_penalty")
         if dialect is openai.CHAT:
             switch_thinking(body, request)
-            for message in body["messages"]:  # the field's name differs between releases
+            for message in objects(body["messages"]):  # the field's name differs between releases
                 message |= present(reasoning=message.get("reasoning_content"))
-            if request.prefill:
+            declined = body.get("continue_final_message") is False or body.get(
+                "add_generation_prompt"
+            )
+            if request.prefill and (request.must_continue or not declined):
                 body |= {"continue_final_message": True, "add_generation_prompt": False}
 
     async def count(self, request: Request) -> int | None:

@@ -1,0 +1,210 @@
+"""A client's request made ready for an engine: passed on in its own dialect, or translated."""
+
+from collections.abc import Callable, Container, Iterable
+from typing import Final
+from urllib.parse import quote
+
+from msgspec import Struct
+
+from tokenferry.dialects import gemini, ollama, openai
+from tokenferry.dialects.dialect import Dialect, EngineSide
+from tokenferry.dialects.reader import Reader, StoppingReader
+from tokenferry.dialects.wire import dumps, present
+from tokenferry.pipeline import form
+from tokenferry.pipeline.form import Form
+from tokenferry.pipeline.spelling import remove_twins
+from tokenferry.turn.attachments import leave_out
+from tokenferry.turn.failure import Failure, Kind, uncarried
+from tokenferry.turn.models import FILES, THINKING, TOOLS, VISION, Model
+from tokenferry.turn.request import File, Image, Json, Message, Request, Role, Text
+
+#: Engines leave these out of a stream, count them differently there, or refuse them.
+_BETTER_WHOLE: Final = frozenset(
+    "echo n best_of n_probs prompt_logprobs use_beam_search return_token_ids return_prompt_text"
+    " return_hidden_states return_tokens".split()
+)
+_LIMIT_NAMES: Final = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+
+
+class Incoming(Struct):
+    """A client's request, as it came and in neutral form. Preparing it changes both."""
+
+    dialect: Dialect
+    body: Json
+    request: Request
+    #: The answer so far, which the engine is to continue.
+    continuation: str = ""
+    form: Form = {}
+    abilities: frozenset[str] = frozenset({VISION, FILES})
+
+
+class Outgoing(Struct):
+    dialect: str
+    path: str
+    body: object
+    reader: Reader
+    #: The body without its conversation and tools, which is kept for understanding a refusal.
+    settings: Json = {}
+    #: The fields of the body that the client itself wrote.
+    clients_fields: frozenset[str] = frozenset()
+    #: Tells this call from another form of the same request. Set by `encode`.
+    fingerprint: int = 0
+
+    def encode(self) -> None:
+        self.body = dumps(self.body)
+        self.fingerprint = hash((self.path, self.body))
+
+    def take_body(self) -> bytes:
+        """The encoded body, let go of, so that a long answer does not keep its prompt twice."""
+        body, self.body = self.body, None
+        assert isinstance(body, bytes)
+        return body
+
+    @property
+    def limit(self) -> int | None:
+        limits = (self.settings.get(name) for name in _LIMIT_NAMES)
+        return next(filter(None, limits), self.reader.request.max_tokens)
+
+
+#: Applies an engine's quirks and its host's guards to a body.
+Adjust = Callable[[Json, Request, Dialect], None]
+
+
+def fit_to_model(incoming: Incoming, model: Model, max_tokens: int | None) -> None:
+    """The relay may have gone by an older offer, and engines ignore what their model lacks."""
+    request = incoming.request
+    request.model, request.max_tokens = model.name, max_tokens or request.max_tokens
+    request.verbatim = form.MEND not in incoming.form
+    incoming.abilities = model.abilities
+    if request.operation == "generate" and TOOLS not in model.abilities and request.offered_tools():
+        raise uncarried("tools", "the model does not support them")
+    wish = request.thinking
+    if wish and (THINKING not in model.abilities or form.no_thinking(request) in incoming.form):
+        request.dropped += ["thinking"] * wish.enabled
+        request.thinking = None
+    if incoming.continuation:
+        request.continue_from(incoming.continuation)
+
+
+def choose_route(incoming: Incoming, routes: Callable[[Incoming], Iterable[Dialect]]) -> Dialect:
+    """The first of an engine's routes that is not to be avoided."""
+    request = incoming.request
+    for route in routes(incoming):
+        avoided = {form.no_route(route.name, with_tools=t) for t in (False, bool(request.tools))}
+        if avoided.isdisjoint(incoming.form):
+            return route
+    if request.prompt is None:
+        raise Failure(Kind.UNSUPPORTED, f"this model's engine cannot {request.operation}")
+    if incoming.continuation:
+        raise Failure(Kind.DECLINED, "the worker was lost, and no other can continue the answer")
+    as_chat(request)
+    return choose_route(incoming, routes)
+
+
+def prepare(incoming: Incoming, route: Dialect, adjust: Adjust, root: str = "") -> Outgoing:
+    """Notes in `request.dropped` what the engine will not see. `root` precedes the route's path."""
+    request, side = incoming.request, route.engine
+    assert side is not None
+    clients_fields = frozenset(incoming.body if route is incoming.dialect else ())
+    body = (
+        _adopt(incoming, side) if route is incoming.dialect else _translate(incoming, route, side)
+    )
+    adjust(body, request, route)
+    reader = side.reader(request)
+    if route.name.startswith(("openai.", "anthropic.")):
+        form.reshape(body, request, incoming.form)
+        _share_stops(body, reader, incoming)
+        if body.get("stream") and _is_better_whole(incoming, route):
+            body["stream"] = False
+            body.pop("stream_options", None)
+    path = root + side.path.format(model=quote(request.model, safe="/:"))
+    bulky = (*side.conversation, "prompt", "input", "documents", "tools")
+    settings = {name: value for name, value in body.items() if name not in bulky}
+    return Outgoing(route.name, path, body, reader, settings, clients_fields)
+
+
+def _adopt(incoming: Incoming, side: EngineSide) -> Json:
+    request = incoming.request
+    remove_twins(incoming.body, request)
+    rewritten = leave_out(request, lambda part, role: _may_take(incoming, part))
+    if rewritten:  # what no other dialect could say cannot be written afresh either
+        leave_out(request, lambda part, role: isinstance(part, Image) or side.takes_file(part))
+    body = side.adopt(incoming.body, request, incoming.continuation)
+    if rewritten:
+        if request.objections:
+            raise request.objections[0]
+        afresh = side.write(request)
+        body = present(**body | {name: afresh.get(name) for name in side.conversation})
+    return body
+
+
+def _translate(incoming: Incoming, route: Dialect, side: EngineSide) -> Json:
+    request = incoming.request
+
+    def takes(part: Image | File, role: Role) -> bool:
+        if role == "assistant" and route not in (gemini.GENERATE, gemini.COUNT, ollama.CHAT):
+            return False
+        written = isinstance(part, Image) or (FILES in incoming.abilities and side.takes_file(part))
+        return written and _may_take(incoming, part)
+
+    leave_native(request, route.name)
+    leave_out(request, takes)
+    if form.FREE_CHOICE in incoming.form and request.tool_choice == "required":
+        request.tools = request.offered_tools()
+        request.tool_choice, request.chosen_tool = "auto", None
+        request.dropped.append("tool_choice")
+    return side.write(request)
+
+
+def _may_take(incoming: Incoming, part: Image | File) -> bool:
+    blind = VISION not in incoming.abilities and incoming.request.operation == "generate"
+    return form.no_attachment(part) not in incoming.form and not (blind and type(part) is Image)
+
+
+def _share_stops(body: Json, reader: Reader, incoming: Incoming) -> None:
+    """The reader applies the stop sequences that the engine does not."""
+    request = incoming.request
+    if not ("stop" in body and request.choices == 1 and isinstance(reader, StoppingReader)):
+        return
+    if (most := incoming.form.get(form.MOST_STOPS, len(request.stop))) < len(request.stop):
+        del body["stop"]
+        body |= present(stop=request.stop[:most] or None)
+        reader.stop_at(request.stop[most:])
+    if form.FIND_STOPS in incoming.form and request.dialect != reader.dialect:
+        reader.stop_at(request.stop)
+
+
+def _is_better_whole(incoming: Incoming, route: Dialect) -> bool:
+    """A stream is the rule: it shows that the engine is alive, and any engine sees it close."""
+    request = incoming.request
+    if form.whole_reply(request) in incoming.form:
+        return True
+    if request.stream or route not in (openai.CHAT, openai.COMPLETIONS):
+        return False
+    scores = request.logprobs is not None or request.max_tokens == 0
+    asked = {*request.native_only, *request.hints} if route is incoming.dialect else set()
+    return scores or request.choices > 1 or not _BETTER_WHOLE.isdisjoint(asked)
+
+
+def leave_native(request: Request, kind: str) -> None:
+    """The request is about to be translated, so what only its own dialect can say stays behind."""
+    if request.objections:
+        raise request.objections[0]
+    if request.native_only:
+        raise uncarried(request.native_only[0], f"the engine's API ({kind}) has nothing like it")
+    request.dropped += request.hints
+
+
+def as_chat(request: Request) -> None:
+    """For an engine that can only chat, a text prompt becomes the user's message."""
+    if request.suffix or request.must_be_raw:
+        raise uncarried("suffix" if request.suffix else "raw", "this model's engine can only chat")
+    request.messages, request.prompt = [Message("user", [Text(request.prompt or "")])], None
+    request.dropped.append("raw")
+
+
+def remove(body: Json, names: Container[str], request: Request, prefix: str = "") -> None:
+    """Take out fields, in any letter case, and report them as dropped."""
+    for name in [name for name in body if name.casefold() in names]:
+        if body.pop(name) is not None:
+            request.dropped.append(prefix + name)

@@ -1,0 +1,90 @@
+"""One request put to one engine, in other forms for as long as its refusals suggest any."""
+
+from collections.abc import Awaitable, Callable
+from typing import Final
+
+import trio
+
+from tokenferry.dialects.engine_errors import NoSuchRoute, Refusal, context_size, prompt_size
+from tokenferry.pipeline import limits
+from tokenferry.pipeline.form import LIMIT, Form
+from tokenferry.pipeline.prepare import Incoming, Outgoing, fit_to_model
+from tokenferry.pipeline.remedies import Remedy, remedies
+from tokenferry.turn.failure import Failure, Kind, too_long
+from tokenferry.turn.models import Model
+from tokenferry.worker.engines.base import Engine
+
+#: An engine may name only one of the fields that it refuses at a time.
+_MOST_TRIES: Final = 16
+
+
+class Asking:
+    def __init__(
+        self,
+        engine: Engine,
+        model: Model,
+        max_tokens: int | None,
+        read: Callable[[], Awaitable[Incoming]],
+    ) -> None:
+        """`read` gives the client's request anew, since preparing it changes it."""
+        self._engine = engine
+        self._model = model
+        self._max_tokens = max_tokens
+        self._read = read
+        self._form = {**engine.known_form, **engine.lessons.recall(model.name, trio.current_time())}
+        self._to_remember: dict[str, int] = {}
+        #: The fingerprint of each call that has been made.
+        self._tried: set[int] = set()
+        #: The first refusal that said more than that a route is missing.
+        self._reason: Failure | None = None
+
+    def prepare(self, incoming: Incoming, changes: Form | None = None) -> Outgoing:
+        incoming.form = self._form | dict(changes) if changes else self._form
+        fit_to_model(incoming, self._model, self._max_tokens)
+        incoming.request.max_tokens = self._engine.token_limit(incoming, self._model)
+        outgoing = self._engine.prepare(incoming)
+        outgoing.encode()
+        return outgoing
+
+    def succeeded(self) -> None:
+        if self._to_remember:
+            self._engine.lessons.remember(self._model.name, self._to_remember, trio.current_time())
+            self._to_remember = {}
+
+    async def after(self, failure: Failure, refused: Outgoing) -> Outgoing:
+        """The next call to make. If there is none, raises what the client should see."""
+        self._tried.add(refused.fingerprint)
+        if not isinstance(failure, NoSuchRoute):
+            self._reason = self._reason or failure
+        lower = await self._lower_limit(failure, refused)
+        for remedy in [Remedy(lower), *remedies(failure, refused, refused.reader.request)]:
+            if not remedy.changes or len(self._tried) >= _MOST_TRIES:
+                continue
+            try:
+                outgoing = self.prepare(await self._read(), remedy.changes)
+            except Failure as unfit:
+                if isinstance(failure, NoSuchRoute):  # what the other routes lack is the cause
+                    self._reason = self._reason or unfit
+                continue
+            if outgoing.fingerprint not in self._tried:
+                self._form |= remedy.changes
+                self._to_remember |= remedy.changes if remedy.lasting else {}
+                self._to_remember.pop(LIMIT, None)
+                return outgoing
+        raise self._reason if self._reason and isinstance(failure, NoSuchRoute) else failure
+
+    async def _lower_limit(self, failure: Failure, refused: Outgoing) -> Form:
+        if not isinstance(failure, Refusal) or failure.kind.status != 400:
+            return {}
+        sent, said = refused.limit, failure.said
+        blamed = bool(sent and limits.blames_limit(failure, sent))
+        # vLLM stops counting a prompt once it is too long.
+        if not (blamed or (failure.kind is Kind.CONTEXT_LENGTH and "at least" in said)):
+            return {}
+        if sent and not limits.is_about_context(failure):
+            return limits.lower_ceiling(failure, sent)
+        context = context_size(said) or self._model.context
+        prompt = prompt_size(said) or await self._engine.count(refused.reader.request)
+        if prompt and context and prompt >= context:
+            raise too_long(prompt, context)
+        return limits.make_room(sent, context, prompt) if sent and blamed else {}

@@ -1,0 +1,61 @@
+"""`mlx_lm.server`, as of 0.32."""
+
+from pathlib import PurePosixPath
+
+from msgspec import Struct
+
+from tokenferry.dialects import openai
+from tokenferry.dialects.dialect import Dialect
+from tokenferry.pipeline import form
+from tokenferry.turn.models import LOGPROBS, PREFILL, VISION
+from tokenferry.turn.request import Json, Request
+from tokenferry.worker.engines.base import Discovery
+from tokenferry.worker.engines.openai import (
+    ASSUMED,
+    EMBEDDING,
+    RERANKING,
+    Entry,
+    OpenAiCompatible,
+    name_ignored,
+)
+
+
+class _List(Struct, forbid_unknown_fields=True):
+    object: str
+    data: list[Entry]
+
+
+class _Health(Struct):
+    status: str
+
+
+class MlxLm(OpenAiCompatible):
+    kind = "mlx-lm"
+    most_abilities = ASSUMED - EMBEDDING - RERANKING - {PREFILL, LOGPROBS, VISION}
+    known_form = {form.respell("repeat_penalty"): 1}
+    chat_routes = (openai.CHAT,)
+    _recognised = False
+
+    async def discover(self) -> Discovery | None:
+        if not (self._recognised or self.settings.kind == self.kind):
+            # No other engine answers with a list when it is asked about a model that it lacks.
+            listed = await self.endpoint.ask_if_there("/v1/models/no/such", _List)
+            healthy = await self.endpoint.ask_if_there("/health", _Health)
+            if listed is None or healthy is None:
+                return None
+        self._recognised = True
+        return await super().discover()
+
+    def public_name(self, name: str) -> str:
+        """It names a model in a folder by that folder's path on its owner's disk."""
+        path = PurePosixPath(name)
+        if not path.is_absolute():
+            return name
+        cached = (
+            part for part in path.parts if part.startswith("models--")
+        )  # Hugging Face's cache
+        return next(cached, path.name).removeprefix("models--").replace("--", "/")
+
+    def adjust(self, body: Json, request: Request, dialect: Dialect) -> None:
+        super().adjust(body, request, dialect)
+        name_ignored(body, request, ("response_format", "tool_choice"))

@@ -1,0 +1,45 @@
+"""SGLang, by its OpenAI routes. Its imitation of Ollama's has no tools, formats or images."""
+
+from typing import Final
+
+from msgspec import Struct
+
+from tokenferry.pipeline import form
+from tokenferry.turn.models import TOOLS, VISION
+from tokenferry.worker.engines.openai import EMBEDDING, RERANKING
+from tokenferry.worker.engines.vllm import Vllm
+
+#: It would take thousands on a large GPU, and all of them would then be slow.
+_MOST_SLOTS: Final = 256
+
+
+class _ModelInfo(Struct):
+    is_generation: bool = True
+    has_image_understanding: bool = True
+    #: Without one, a call comes as text. Older releases do not say.
+    tool_call_parser: str | None = "unknown"
+
+
+class _State(Struct):
+    effective_max_running_requests_per_dp: int | None = None
+
+
+class _ServerInfo(Struct):
+    max_running_requests: int | None = None
+    internal_states: list[_State] = []
+
+
+class Sglang(Vllm):
+    kind = owner = "sglang"
+    known_form = {form.respell("repeat_penalty"): 1}
+
+    async def examine(self, model: str) -> tuple[int, frozenset[str]]:
+        about = await self.endpoint.ask_if_there("/get_model_info", _ModelInfo) or _ModelInfo()
+        server = await self.endpoint.ask_if_there("/get_server_info", _ServerInfo) or _ServerInfo()
+        running = sum(s.effective_max_running_requests_per_dp or 0 for s in server.internal_states)
+        slots = server.max_running_requests or min(running, _MOST_SLOTS) or self.default_slots
+        if not about.is_generation:
+            return slots, EMBEDDING | RERANKING
+        abilities = self.most_abilities - EMBEDDING  # some rerankers are generating models
+        abilities -= set() if about.has_image_understanding else {VISION}
+        return slots, abilities - (set() if about.tool_call_parser else {TOOLS})

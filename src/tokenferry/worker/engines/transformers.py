@@ -1,0 +1,43 @@
+"""`transformers serve`, as of 5.27."""
+
+from msgspec import Struct
+
+from tokenferry.dialects import openai
+from tokenferry.dialects.dialect import Dialect
+from tokenferry.pipeline import form
+from tokenferry.turn.models import LOGPROBS, PREFILL
+from tokenferry.turn.request import Json, Request
+from tokenferry.worker.engines.base import Discovery
+from tokenferry.worker.engines.openai import (
+    ASSUMED,
+    EMBEDDING,
+    RERANKING,
+    OpenAiCompatible,
+    name_ignored,
+)
+
+
+class _Routes(Struct):
+    paths: Json
+
+
+class Transformers(OpenAiCompatible):
+    kind = "transformers"
+    most_abilities = ASSUMED - EMBEDDING - RERANKING - {PREFILL, LOGPROBS}
+    known_form = {form.respell("repeat_penalty"): 1, form.GENERATION_CONFIG: 1, form.FIND_STOPS: 1}
+    chat_routes = (openai.CHAT,)
+    _recognised = False
+
+    async def discover(self) -> Discovery | None:
+        if not (self._recognised or self.settings.kind == self.kind):
+            routes = await self.endpoint.ask_if_there("/openapi.json", _Routes)
+            if not (routes and {"/load_model", "/reset", "/v1/responses"} <= routes.paths.keys()):
+                return None
+        self._recognised = True
+        return await super().discover()
+
+    def adjust(self, body: Json, request: Request, dialect: Dialect) -> None:
+        super().adjust(body, request, dialect)
+        name_ignored(
+            body, request, ("response_format", "tool_choice", "logprobs", "presence_penalty")
+        )
