@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tests.support.wires import WIRES, Step
-from tokenferry.dialects.table import DIALECTS, read_request
+from tokenferry.dialects.table import DIALECTS, read_leniently, read_request
 from tokenferry.dialects.wire import dumps
 from tokenferry.turn.events import Done, Event, Extra, Signature, Usage
 from tokenferry.turn.failure import Failure
@@ -57,7 +57,8 @@ def forward(
     client: str, body: Json, engine: str, continuation: str = "", **overrides: Any
 ) -> tuple[Json, Request]:
     """What an engine is sent for a client's body."""
-    fields, request = read_request(DIALECTS[client], dumps(body))
+    reading = read_leniently if client == engine else read_request
+    fields, request = reading(DIALECTS[client], dumps(body))
     for name, value in ({"model": "m"} | overrides).items():
         setattr(request, name, value)
     if continuation:

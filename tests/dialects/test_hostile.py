@@ -25,7 +25,7 @@ from tests.dialects.kit import (
 )
 from tests.dialects.samples import FULL
 from tests.support.wires import Call, End, Say, Think
-from tokenferry.dialects.table import DIALECTS, read_request
+from tokenferry.dialects.table import DIALECTS, read_leniently, read_request
 from tokenferry.dialects.wire import dumps
 from tokenferry.turn.events import ArgumentsDelta, CallStart, Done, Extra, TextDelta
 from tokenferry.turn.failure import Failure, Kind
@@ -36,7 +36,8 @@ JUNK = [GONE, None, True, -1, 10**400, 1e308, "", "null", " ", [], [None], ["x"]
 KINDS = (
     "system developer assistant model tool function text image image_url input_image input_file"
     " file document search_result thinking tool_use tool_result reasoning message custom namespace"
-    " custom_tool_call function_call_output additional_tools allowed_tools".split()
+    " custom_tool_call function_call_output additional_tools allowed_tools"
+    " configuration_update tool_addition compaction browser_state novel".split()
 )
 EMBED = {"content": {"parts": [{"text": "a"}]}, "outputDimensionality": 2}
 CODEX = {
@@ -52,7 +53,16 @@ CODEX = {
 }
 PREFILLED = [USER, {"role": "assistant", "content": [{"type": "text", "text": "a"}]}]
 CHOICE = {"type": "tool", "name": "f"}
+UPDATE = {
+    "type": "configuration_update",
+    "reasoning": {"effort": "low"},
+    "text": {"format": {"type": "text"}},
+    "tools": {"add": [{"definition": {"name": "f"}}], "remove": [{"type": "namespace"}]},
+}
+ADDITION = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": CHOICE}}
 BODIES = [
+    (RESPONSES, {"input": [USER, UPDATE], "include": ["a"]}),
+    (MESSAGES, {"messages": [USER, {"role": "system", "content": [ADDITION]}]}),
     *FULL.items(),
     *HELLO.items(),
     (RESPONSES, CODEX),
@@ -99,17 +109,18 @@ def test_a_mutated_request_is_served_or_refused(client, body):
     served = refused = 0
     for mutant in (each for each in mutants(body) if each is not GONE):
         try:
-            request = read_request(DIALECTS[client], dumps(mutant))[1]
+            request = read_leniently(DIALECTS[client], dumps(mutant))[1]
         except Failure as failure:
             assert failure.kind.status == 400
             refused += 1
             continue
         served += 1
-        own = [client] if DIALECTS[client].engine else []
-        for engine in {*engines_for(request), *own}:
+        ways = [(engine, False) for engine in engines_for(request) if not request.objections]
+        ways += [(client, False), (client, True)] if DIALECTS[client].engine else []
+        for engine, verbatim in dict.fromkeys(ways):
             for continuation, model in (("", "m"), ("more ", "claude-sonnet-4-5")):
                 with suppress(Failure):
-                    forward(client, mutant, engine, continuation, model=model)
+                    forward(client, mutant, engine, continuation, model=model, verbatim=verbatim)
     assert served
     assert refused
 

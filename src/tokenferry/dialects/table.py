@@ -50,8 +50,13 @@ def read_leniently(dialect: Dialect, body: bytes) -> tuple[Json, Request]:
     try:
         request = dialect.read(fields)
         request.dialect = dialect.name
-        if request.tools and _REMOTE_REFERENCE.search(dumps(request.tools)):
+        # The body may hold more schemas than the neutral form, as in tools that are not allowed.
+        tools = [request.tools, fields.get("tools")]
+        if any(tools) and _REMOTE_REFERENCE.search(dumps(tools)):
             request.fetches.append("$ref in tools")
+        for name in fields.keys() & request.native_only:
+            if _REMOTE_REFERENCE.search(dumps(fields[name])):
+                request.fetches.append(f"$ref in {name}")
         if request.format and _REMOTE_REFERENCE.search(dumps(request.format)):
             request.fetches.append("$ref in the answer's schema")
     except RecursionError:
@@ -67,5 +72,7 @@ def read_leniently(dialect: Dialect, body: bytes) -> tuple[Json, Request]:
         and not request.offered_tools()
     ):
         problem = "asks for a tool that is not among the request's functions"
+        if any(name.startswith("tools.") for name in request.dropped):  # a hosted one
+            raise invalid("tool_choice", problem)
         request.object_to(invalid("tool_choice", problem))
     return fields, request

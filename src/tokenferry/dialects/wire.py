@@ -7,7 +7,7 @@ import re
 import struct
 from collections.abc import Container, Iterable, Iterator, Mapping
 from functools import cache
-from typing import Annotated, Any, Final, TypeVar
+from typing import Annotated, Any, Final, TypeVar, get_args, get_type_hints
 
 import msgspec
 from msgspec import Meta, Struct, json
@@ -17,7 +17,10 @@ from tokenferry.turn.images import PDF
 from tokenferry.turn.request import File, Image, Json, Part, Request
 
 T = TypeVar("T")
+S = TypeVar("S", bound=Struct)
 TokenLimit = Annotated[int, Meta(ge=1, le=2**31)]
+#: Zero asks for the prompt to be read and no more, which only some engines can do.
+LimitOrZero = Annotated[int, Meta(ge=0, le=2**31)]
 #: Ollama and llama.cpp take a negative limit to mean none.
 LooseTokenLimit = Annotated[int, Meta(le=2**31)]
 Stops = Annotated[list[Annotated[str, Meta(max_length=1000)]], Meta(max_length=256)]
@@ -32,6 +35,8 @@ _HALF_CHARACTER: Final = re.compile(
 )
 #: Each costs another pass over the value.
 _MOST_OBJECTIONS: Final = 8
+#: Fields that hold words for the model, even if those begin with a URL.
+_WORDS: Final = frozenset({"text", "content", "thinking", "output", "stdout", "stderr", "code"})
 
 dumps: Final = json.Encoder().encode
 
@@ -128,8 +133,7 @@ def loosely_shaped(
         try:
             return shaped(value, shape, field), objections
         except Failure as failure:
-            path = (failure.field or "").removeprefix(field).lstrip(".")
-            name = path.partition(".")[0].partition("[")[0]
+            name = _first_name(failure, field)
             if name in strict or name not in value or len(objections) == _MOST_OBJECTIONS:
                 raise (objections[0] if objections else failure) from None
             objections.append(failure)
@@ -149,17 +153,39 @@ def left_to_the_engine(request: Request, value: object = None) -> Iterator[None]
             request.fetches.append(failure.field or "the request")
 
 
-def note_objections(request: Request, value: Json, objections: list[Failure]) -> None:
-    """Take over what `loosely_shaped` found wrong with the top of a body."""
+def note_objections(
+    request: Request, value: Json, objections: list[Failure], field: str = ""
+) -> None:
+    """Take over what `loosely_shaped` found wrong with `value`."""
     for failure in objections:
-        name = (failure.field or "").partition(".")[0].partition("[")[0]
+        name = _first_name(failure, field)
         with left_to_the_engine(request, {name: value.get(name)}):
             raise failure
 
 
+def _first_name(failure: Failure, field: str) -> str:
+    path = (failure.field or "").removeprefix(field).lstrip(".")
+    return path.partition(".")[0].partition("[")[0]
+
+
+def limit_tokens(request: Request, limit: int | None, field: str) -> None:
+    request.max_tokens = limit
+    if limit == 0:
+        request.object_to(invalid(field, "must be at least 1"))
+
+
 @cache
-def _names(shape: type[Struct]) -> frozenset[str]:
-    return frozenset(shape.__struct_encode_fields__)
+def _layout(shape: type[Struct]) -> dict[str, type[Struct] | None]:
+    """Each field's name on the wire, with the shape of the objects in it, if they have one."""
+    hints = get_type_hints(shape)
+    names = zip(shape.__struct_encode_fields__, shape.__struct_fields__, strict=True)
+    return {wire: _shape_in(hints[own]) for wire, own in names}
+
+
+def _shape_in(hint: Any) -> type[Struct] | None:
+    if isinstance(hint, type) and issubclass(hint, Struct):
+        return hint
+    return next(filter(None, map(_shape_in, get_args(hint))), None)
 
 
 def sort_unread(
@@ -169,11 +195,27 @@ def sort_unread(
     meaningful: Iterable[str] = (),
     prefix: str = "",
 ) -> None:
-    """File the fields that `shape` does not read as ones that change the answer, or as hints."""
-    known = _names(shape)
+    """File the fields that `shape` does not read, at any depth, as hints.
+
+    Those that are `meaningful` change the answer, so only the client's own dialect will do.
+    """
+    layout = _layout(shape)
     for name, value in body.items():
-        if name not in known and value:
-            (request.native_only if name in meaningful else request.hints).append(prefix + name)
+        if name not in layout:
+            if name in meaningful:
+                request.native_only += [prefix + name] if value else []
+            elif value or type(value) in (int, float):
+                request.hints.append(prefix + name)
+        elif inner := layout[name]:
+            for each in [value] if type(value) is dict else objects(value):
+                sort_unread(request, each, inner, (), f"{prefix}{name}.")
+
+
+def read_as(request: Request, value: Any, shape: type[S], field: str, prefix: str = "") -> S:
+    """Check an object, and name what `shape` does not read of it, each after `prefix`."""
+    checked = shaped(value, shape, field)
+    sort_unread(request, value, shape, (), prefix)
+    return checked
 
 
 def keep_native(request: Request, field: str, value: object) -> None:
@@ -209,7 +251,7 @@ def _points_elsewhere(value: object) -> bool:
                 ("url", "uri", "$ref", "file_id", "container_id", "path")
             )
             if (pointer and not value.startswith(("data:", "#"))) or (
-                key != "text" and "://" in value[:16]
+                key not in _WORDS and "://" in value[:16]
             ):
                 return True
     return False

@@ -148,8 +148,13 @@ class Request(Struct, kw_only=True):
 
     def object_to(self, failure: Failure) -> None:
         """Note something that could not be read, and leave it for an engine to judge."""
-        self.objections.append(failure)
+        if not self.objections:  # only the first is ever shown, and a body may hold a million
+            self.objections.append(failure)
         self.native_only.append(failure.field or "the request")
+
+    def cannot_rewrite(self, *fields: str) -> bool:
+        """Whether any of these fields holds something that the neutral form lacks."""
+        return any(name.startswith(fields) for name in self.native_only)
 
     def question(self) -> list[Part]:
         """The parts that follow the last answer. A prefill is not yet an answer."""

@@ -7,14 +7,24 @@ without a signature. The model's name is all there is to tell them apart by.
 import re
 from typing import Final, assert_never
 
+from tokenferry.dialects.anthropic.common import NAME
 from tokenferry.dialects.anthropic.request import (
     BILLING_HEADER,
     HOSTED_BLOCKS,
     SAMPLING,
     image_source,
+)
+from tokenferry.dialects.anthropic.schema import closed, is_any_object
+from tokenferry.dialects.anthropic.tools import (
+    TOOL_CHANGES,
+    concerns_hosted,
+    current_tools,
+    declared_tools,
     is_hosted,
+    tool_changes,
 )
 from tokenferry.dialects.effort import common_budget, common_effort
+from tokenferry.dialects.openai.chat_engine import continue_messages
 from tokenferry.dialects.wire import (
     is_pdf,
     no_such_file,
@@ -36,12 +46,14 @@ from tokenferry.turn.request import (
     Text,
     Thinking,
     ThinkingWish,
+    Tool,
     ToolCall,
     ToolResult,
 )
 
 DEFAULT_MAX_TOKENS: Final = 8192
 _LEAST_BUDGET: Final = 1024
+_JSON_MODE: Final = "Answer with one JSON object and nothing else: no other words, no code fence."
 #: The generations that take a thinking budget and sampling settings. Later ones take an effort.
 _EARLY_CLAUDE: Final = re.compile(r"claude-3|claude-[a-z]+-4(?![-.][6-9])")
 _COUNTED: Final = (
@@ -52,6 +64,9 @@ _COUNTED: Final = (
     "tool_choice",
     "thinking",
     "output_config",
+    "output_format",
+    "context_management",
+    "cache_control",
 )
 
 
@@ -76,19 +91,35 @@ def write(request: Request) -> Json:
             present(
                 name=tool.name,
                 description=tool.description,
-                input_schema={"type": "object"} | tool.schema,
+                input_schema=_tool_schema(tool, request),
                 strict=tool.strict or None,
             )
             for tool in request.tools
         ]
         body["tool_choice"] = _write_choice(request)
-    if wanted := request.format:
-        schema = wanted.schema or {"type": "object"}
+    if (wanted := request.format) and _is_claude(request) and is_any_object(wanted.schema):
+        body["system"] = f"{system}\n\n{_JSON_MODE}".lstrip()
+        request.dropped.append("format")
+    elif wanted:
+        schema = _enforceable(wanted.schema or {"type": "object"}, request, "format")
         body["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
     if request.thinking:
         _write_thinking(body, request, request.thinking)
+    body["messages"] = _mend(body["messages"], request)
     body = _finish(body, request)
     return body | _write_sampling(body, request)
+
+
+def _tool_schema(tool: Tool, request: Request) -> Json:
+    schema = {"type": "object"} | tool.schema
+    return _enforceable(schema, request, "tools") if tool.strict else schema
+
+
+def _enforceable(schema: Json, request: Request, field: str) -> Json:
+    lost: list[str] = []
+    schema = closed(schema, lost) if _is_claude(request) else schema
+    request.dropped += (f"{field}.{keyword}" for keyword in lost)
+    return schema
 
 
 def _write_part(part: Part) -> Json:
@@ -149,39 +180,98 @@ def _write_sampling(body: Json, request: Request) -> Json:
     return settings | {"temperature": min(settings["temperature"], 1.0)}
 
 
-def adopt(body: Json, request: Request, continuation: str) -> Json:
-    system = [b for b in _blocks(body.pop("system", None)) if not _is_billing_header(b)]
-    messages: list[Json] = []
-    answered = False
-    for message in body["messages"]:
-        answered |= message["role"] == "assistant"
-        blocks = _blocks(message["content"])
-        if message["role"] != "system":
-            messages.append(message | {"content": blocks})
-        elif answered:  # see `arrange`
-            messages.append({"role": "user", "content": blocks})
-        else:
-            system += blocks
-    if continuation:
-        closing = messages[-1]["content"] if answered and messages[-1]["role"] != "user" else []
-        if closing and closing[-1].get("type") == "text":
-            closing[-1]["text"] = closing[-1].get("text", "") + continuation
-        else:
-            messages.append({"role": "assistant", "content": _blocks(continuation)})
-    body |= present(system=system or None, messages=messages)
+def goes_as_sent(request: Request) -> bool:
+    """Whether the engine gets the client's own messages, unmended."""
+    own = request.dialect in (NAME, "anthropic.count")
+    return own and (request.verbatim or request.cannot_rewrite("messages", "system"))
 
-    if tools := [tool for tool in objects(body.pop("tools", None)) if not is_hosted(tool)]:
+
+def adopt(body: Json, request: Request, continuation: str) -> Json:
+    _adopt_tools(body, request)
+    if any(map(_is_billing_header, system := _blocks(body.get("system")))):
+        body["system"] = [block for block in system if not _is_billing_header(block)]
+        if not body["system"]:
+            del body["system"]
+    if continuation:
+        continue_messages(body["messages"], continuation)
+    if (
+        request.thinking is None
+        and not request.cannot_rewrite("thinking")
+        and body.pop("thinking", None)
+    ):
+        _forget_thinking(body)
+        section(body, "output_config").pop("effort", None)
+    if not goes_as_sent(request):
+        _move_system_text(body, request)
+        body["messages"] = _mend(body["messages"], request)
+    elif body.get("max_tokens") == request.max_tokens:
+        return body | {"model": request.model, "stream": True}
+    return _finish(body, request)
+
+
+def _adopt_tools(body: Json, request: Request) -> None:
+    """Take out hosted tools, wherever they are, and what they left in the history."""
+    hosted = {str(tool.get("name")) for _, tool in declared_tools(body) if is_hosted(tool)}
+    # Other engines pass over a change of tools in a message, so theirs are changed from the start.
+    in_place = goes_as_sent(request) and _is_claude(request)
+    moved = not in_place and any(tool_changes(body))
+    listed = objects(body.get("tools"))
+    tools = (
+        [t for _, t in current_tools(body)] if moved else [t for t in listed if not is_hosted(t)]
+    )
+
+    def keeps(block: object) -> bool:
+        if not isinstance(block, dict):
+            return True
+        kind = str(block.get("type"))
+        if kind in TOOL_CHANGES:
+            if unsafe := concerns_hosted(block, hosted):
+                request.dropped.append(f"messages.{kind}")
+            return in_place and not unsafe
+        for name in ("content", "tool_changes"):
+            if isinstance(inner := block.get(name), list):
+                block[name] = list(filter(keeps, inner))
+        return not kind.endswith(HOSTED_BLOCKS)
+
+    def stays(message: Json) -> bool:
+        if not (isinstance(content := message.get("content"), list) and content):
+            return True
+        message["content"] = list(filter(keeps, content))
+        return bool(message["content"])
+
+    body["messages"] = list(filter(stays, body["messages"]))
+    if isinstance(body.get("system"), list):
+        body["system"] = list(filter(keeps, body["system"]))
+    if request.verbatim and not (hosted or moved):
+        return
+    if tools:
         body["tools"] = tools
     else:
-        body.pop("tool_choice", None)
+        body.pop("tools", None)
+        if request.tool_choice != "required":
+            body.pop("tool_choice", None)
     for tool in tools:  # without the hosted tools that these rely on, a tool would be unreachable
         request.dropped += [
             f"tools.{name}" for name in ("defer_loading", "allowed_callers") if tool.pop(name, None)
         ]
-    if request.thinking is None and body.pop("thinking", None):
-        _forget_thinking(body)
-        section(body, "output_config").pop("effort", None)
-    return _finish(body, request)
+
+
+def _move_system_text(body: Json, request: Request) -> None:
+    system = _blocks(body.pop("system", None))
+    messages: list[Json] = []
+    answered = False
+    for message in body["messages"]:
+        answered |= message["role"] == "assistant"
+        blocks = _blocks(message.get("content"))
+        if message["role"] != "system":
+            messages.append(message | {"content": blocks})
+            continue
+        request.dropped += (f"messages.{n}" for n in message if n not in ("role", "content"))
+        if answered:  # see `arrange`
+            messages.append({"role": "user", "content": blocks})
+        else:
+            system += blocks
+    body |= present(system=system or None, messages=messages)
 
 
 def _blocks(content: object) -> list[Json]:
@@ -202,10 +292,13 @@ def _forget_thinking(body: Json) -> None:
 
 
 def _finish(body: Json, request: Request) -> Json:
-    limit = request.max_tokens or DEFAULT_MAX_TOKENS
-    body["messages"] = _mend(body["messages"], request)
+    limit = DEFAULT_MAX_TOKENS if request.max_tokens is None else request.max_tokens
     thinking = section(body, "thinking")
-    if _is_claude(request) and thinking.get("type") == "enabled" and not _can_think(body, limit):
+    if (
+        _is_claude(request)
+        and thinking.get("type") == "enabled"
+        and (limit <= _LEAST_BUDGET or not (goes_as_sent(request) or _can_think(body)))
+    ):
         del body["thinking"]
         _forget_thinking(body)
         request.dropped.append("thinking")
@@ -242,12 +335,12 @@ def _mend_block(block: Json, request: Request) -> bool:
             block["id"] = safe_name(block.get("id", ""))
         case "tool_result":
             block["tool_use_id"] = safe_name(block.get("tool_use_id", ""))
-    return not block["type"].endswith(HOSTED_BLOCKS)
+    return True
 
 
-def _can_think(body: Json, limit: int) -> bool:
+def _can_think(body: Json) -> bool:
     """Claude takes no budget with a forced call, a prefill, or a tool loop begun without one."""
-    if limit <= _LEAST_BUDGET or section(body, "tool_choice").get("type") in ("any", "tool"):
+    if section(body, "tool_choice").get("type") in ("any", "tool"):
         return False
     opening = None
     for turn in reversed(body["messages"]):
@@ -266,7 +359,12 @@ def write_count(request: Request) -> Json:
 
 
 def adopt_count(body: Json, request: Request, continuation: str) -> Json:
-    return _counted(adopt(body, request, ""))
+    counted = adopt(body, request, "")
+    if request.verbatim:
+        return {
+            name: each for name, each in counted.items() if name not in ("stream", "max_tokens")
+        }
+    return _counted(counted)
 
 
 def _counted(body: Json) -> Json:

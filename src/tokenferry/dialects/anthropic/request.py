@@ -1,23 +1,36 @@
 """A client's Messages request, read."""
 
+from collections.abc import Sequence
 from typing import Any, Final, Literal
 
 from msgspec import Struct
 
 from tokenferry.dialects.anthropic.common import NAME
+from tokenferry.dialects.anthropic.tools import (
+    TOOL_CHANGES,
+    current_tools,
+    declared_tools,
+    is_hosted,
+)
 from tokenferry.dialects.openai.chat_request import NO_PARAMETERS, read_role
+from tokenferry.dialects.unknown import as_text, unknown_part
 from tokenferry.dialects.wire import (
+    LimitOrZero,
     Stops,
-    TokenLimit,
     arguments_text,
-    foreign_part,
+    left_to_the_engine,
+    limit_tokens,
+    loosely_shaped,
+    note_fetches,
+    note_objections,
     numbers,
+    read_as,
     remove,
-    shaped,
+    section,
     sort_unread,
 )
 from tokenferry.turn.events import Count
-from tokenferry.turn.failure import invalid, uncarried
+from tokenferry.turn.failure import Failure, invalid, uncarried
 from tokenferry.turn.history import pair_results
 from tokenferry.turn.images import read_file, read_image
 from tokenferry.turn.request import (
@@ -37,18 +50,30 @@ from tokenferry.turn.request import (
     ToolResult,
 )
 
+__all__ = [
+    "BILLING_HEADER",
+    "HOSTED_BLOCKS",
+    "SAMPLING",
+    "image_source",
+    "is_hosted",
+    "read",
+    "read_count",
+]
+
 SAMPLING: Final = {name: name for name in ("temperature", "top_p", "top_k")}
 #: Claude Code's first system block differs in every request, which would void a prefix cache.
 BILLING_HEADER: Final = "x-anthropic-billing-header:"
 #: How the types end of the blocks that hosted tools left in the history.
-HOSTED_BLOCKS: Final = ("_tool_use", "_tool_result")
+HOSTED_BLOCKS: Final = ("_tool_use", "_tool_result", "mcp_tool_listing")
 #: These run things in, or choose how to spend, the account of whoever owns the engine's key.
 _OWNERS: Final = (
     "mcp_servers container diagnostics fallbacks fallback_credit_token billing_policy"
     " user_profile_id workspace_id".split()
 )
-#: The client runs these, but their definitions are built into Claude.
-_BUILT_IN: Final = ("bash_", "text_editor_", "computer_", "memory_")
+#: What routing and the guards read, which therefore cannot be left for an engine to judge.
+_CHECKED: Final = ("model", "stream", "max_tokens", "messages", "tools")
+#: Blocks that only describe the state of a tool of the client's. No engine opens the URLs in them.
+_REPORTS: Final = ("browser_state",)
 
 _ROLES: Final[dict[str, Role]] = {"user": "user", "assistant": "assistant", "system": "system"}
 
@@ -76,13 +101,12 @@ class _Block(Struct):
     tool_name: str = ""
     content: Any = None
     is_error: bool | None = None
-    cache_control: Any = None
-    citations: Any = None
+    tool_changes: Any = None  # see `current_tools`
 
 
 class _Message(Struct):
     role: str
-    content: Any
+    content: Any = None
 
 
 class _Tool(Struct):
@@ -115,10 +139,10 @@ class _Output(Struct):
 
 
 class _Request(Struct):
-    messages: list[_Message]
+    messages: list[Json]
     model: str = ""
     system: Any = None
-    max_tokens: TokenLimit | None = None
+    max_tokens: LimitOrZero | None = None
     stream: bool | None = None
     stop_sequences: Stops | None = None
     temperature: float | None = None
@@ -131,40 +155,35 @@ class _Request(Struct):
     output_format: _Format | None = None  # the spelling of the beta
 
 
-def is_hosted(tool: Json) -> bool:
-    kind = tool.get("type") or "custom"
-    return kind != "custom" and not kind.startswith(_BUILT_IN)
-
-
 def read(body: Json) -> Request:
-    fields = shaped(body, _Request)
+    fields, objections = loosely_shaped(body, _Request, _CHECKED)
     if not fields.messages:
         raise invalid("messages", "must hold at least one message")
     for name in ("thread", "resumption"):
-        if body.get(name):
+        if body.get(name) and body[name] != {"type": "disabled"}:
             raise uncarried(name, "this relay stores no conversations; resend all the messages")
     request = Request(
         model=fields.model,
         stream=bool(fields.stream),
-        max_tokens=fields.max_tokens,
         stop=[stop for stop in fields.stop_sequences or () if stop],
         sampling=numbers(fields, SAMPLING),
     )
+    limit_tokens(request, fields.max_tokens, "max_tokens")
+    note_objections(request, body, objections)
     remove(request, body, _OWNERS)
     sort_unread(request, body, _Request)
 
     system = _read_content(request, fields.system, "system", "system")
     if system := [p for p in system if not (type(p) is Text and p.text.startswith(BILLING_HEADER))]:
         request.messages.append(Message("system", system))
-    for index, message in enumerate(fields.messages):
-        role = read_role(message.role, f"messages[{index}].role", _ROLES)
-        body["messages"][index]["role"] = role
-        parts = _read_content(request, message.content, f"messages[{index}].content", role)
-        request.messages.append(Message(role, parts))
+    for index, raw in enumerate(fields.messages):
+        request.messages.append(_read_message(request, raw, f"messages[{index}]"))
+    body["messages"] = fields.messages  # with their roles in lower case
     pair_results(request.messages)
     request.must_continue = request.prefill is not None
 
-    _read_tools(request, fields)
+    _read_tools(request, body)
+    _read_choice(request, fields.tool_choice)
     output = fields.output_config or _Output()
     if wanted := output.format or fields.output_format:
         request.format = Format(wanted.schema)
@@ -181,22 +200,32 @@ def read_count(body: Json) -> Request:
     return request
 
 
-def _read_tools(request: Request, fields: _Request) -> None:
-    for index, raw in enumerate(fields.tools or ()):
-        tool = shaped(raw, _Tool, f"tools[{index}]")
-        if is_hosted(raw):
-            request.dropped.append(f"tools.{tool.type}")
-        elif tool.type and tool.type != "custom":
-            request.native_only.append(f"tools[{index}]")
-        elif not tool.name:
-            raise invalid(f"tools[{index}].name", "is missing")
-        else:
-            schema = tool.input_schema or NO_PARAMETERS
-            request.tools.append(Tool(tool.name, tool.description or "", schema, tool.strict))
-            sort_unread(request, raw, _Tool, prefix="tools.")
-    if choice := fields.tool_choice:
+def _read_tools(request: Request, body: Json) -> None:
+    request.dropped += (f"tools.{t['type']}" for _, t in declared_tools(body) if is_hosted(t))
+    for field, raw in current_tools(body):
+        with left_to_the_engine(request, raw):
+            _read_tool(request, raw, field)
+
+
+def _read_tool(request: Request, raw: Json, field: str) -> None:
+    if raw.get("type") not in (None, "", "custom"):
+        request.native_only.append(field)
+        return
+    try:
+        tool = read_as(request, raw, _Tool, field, "tools.")
+        if not tool.name:
+            raise invalid(f"{field}.name", "is missing")
+    except Failure:
+        request.tools.append(Tool("", "", raw))  # so that the rules for tools still apply
+        raise
+    schema = tool.input_schema or NO_PARAMETERS
+    request.tools.append(Tool(tool.name, tool.description or "", schema, tool.strict))
+
+
+def _read_choice(request: Request, choice: _ToolChoice | None) -> None:
+    if choice:
         if choice.type == "tool" and not choice.name:
-            raise invalid("tool_choice.name", "is missing")
+            request.object_to(invalid("tool_choice.name", "is missing"))
         request.tool_choice = choice.type if choice.type in ("auto", "none") else "required"
         request.chosen_tool = choice.name if choice.type == "tool" else None
         if choice.disable_parallel_tool_use:
@@ -212,48 +241,72 @@ def _blocks(content: object, field: str) -> list[Json]:
     return content
 
 
+def _read_message(request: Request, raw: Json, field: str) -> Message:
+    with left_to_the_engine(request, raw):
+        message = read_as(request, raw, _Message, field, "messages.")
+        raw["role"] = role = read_role(message.role, f"{field}.role", _ROLES)
+        if "content" not in raw and role != "system":  # which may only change a setting
+            raise invalid(f"{field}.content", "is missing")
+        return Message(role, _read_content(request, message.content, f"{field}.content", role))
+    return Message("user", [as_text(raw)])  # for its size and its prefix
+
+
 def _read_content(request: Request, content: object, field: str, role: Role) -> list[Part]:
     parts: list[Part] = []
-    for index, raw in enumerate(_blocks(content, field)):
-        where = f"{field}[{index}]"
-        block = _read_block(request, raw, where)
-        match block.type, role:
-            case "thinking", "assistant":
-                parts.append(Thinking(block.thinking, block.signature or "", NAME))
-            case "tool_use", "assistant":
-                if not block.name:
-                    raise invalid(f"{where}.name", "is missing")
-                parts.append(ToolCall(block.id, block.name, arguments_text(block.input)))
-            case "tool_result", "user":
-                inner = _read_nested(request, block.content, f"{where}.content")
-                parts.append(ToolResult(block.tool_use_id, inner, is_error=bool(block.is_error)))
-            case "thinking" | "tool_use" | "tool_result", _:
-                raise invalid(where, f"is a {block.type} block, which a {role} message cannot hold")
-            case "redacted_thinking", _:
-                request.hints.append("messages.redacted_thinking")
-            case kind, _ if kind.endswith(HOSTED_BLOCKS):
-                request.dropped.append(f"messages.{kind}")
-            case _:
-                parts += _read_plain(request, block, raw, where)
+    with left_to_the_engine(request, content):
+        for index, raw in enumerate(_blocks(content, field)):
+            parts += _read_block(request, raw, f"{field}[{index}]", role)
     return parts
 
 
-def _read_block(request: Request, raw: Json, field: str) -> _Block:
-    block = shaped(raw, _Block, field)
-    request.hints += (name for name in ("cache_control", "citations") if getattr(block, name))
-    return block
+def _read_block(request: Request, raw: Json, field: str, role: Role) -> Sequence[Part]:
+    kind = str(raw.get("type")) if isinstance(raw, dict) else ""
+    if kind.endswith(HOSTED_BLOCKS):
+        request.dropped.append(f"messages.{kind}")
+        return []
+    if kind in ("redacted_thinking", "fallback"):
+        request.hints.append(f"messages.{kind}")
+        return []
+    if kind in TOOL_CHANGES:
+        request.hints.append(f"messages.{kind}")  # the tools change, but not from this point on
+        return []
+    with left_to_the_engine(request, raw):
+        block = read_as(request, raw, _Block, field)
+        if block.signature:
+            request.hints.append("messages.signature")
+        match block.type, role:
+            case "thinking", "assistant":
+                return [Thinking(block.thinking, block.signature or "", NAME)]
+            case "tool_use", "assistant":
+                if not block.name:
+                    raise invalid(f"{field}.name", "is missing")
+                return [ToolCall(block.id, block.name, arguments_text(block.input))]
+            case "tool_result", "user":
+                inner = _read_nested(request, block.content, f"{field}.content")
+                return [ToolResult(block.tool_use_id, inner, is_error=bool(block.is_error))]
+            case "thinking" | "tool_use" | "tool_result", _:
+                raise invalid(field, f"is a {block.type} block, which a {role} message cannot hold")
+        return _read_plain(request, block, raw, field)
+    return [as_text(raw)]
 
 
 def _read_nested(request: Request, content: object, field: str) -> list[Content]:
     parts: list[Content] = []
     for index, raw in enumerate(_blocks(content, field)):
         where = f"{field}[{index}]"
-        parts += _read_plain(request, _read_block(request, raw, where), raw, where)
+        if isinstance(raw, dict) and raw.get("type") in _REPORTS:
+            note_fetches(request, where, raw, ("tabs", "state_changes"))
+            request.hints += ["cache_control"] if raw.get("cache_control") else []
+            parts.append(as_text(raw))
+        else:
+            parts += _read_plain(request, read_as(request, raw, _Block, where), raw, where)
     return parts
 
 
 def _read_plain(request: Request, block: _Block, raw: Json, field: str) -> list[Content]:
     heading = [Text(text) for text in (block.title, block.context) if text]
+    if block.type == "document":
+        note_fetches(request, field, section(raw, "source"), ("data", "content"))
     match block.type, block.source:
         case "text", _:
             return [Text(block.text)]
@@ -274,9 +327,10 @@ def _read_plain(request: Request, block: _Block, raw: Json, field: str) -> list[
             return [*heading, Text(f"Source: {origin}"), *found]
         case "tool_reference", _:  # how Claude Code's tool search answers
             return [Text(f"The tool {block.tool_name} is available.")]
-        case "compaction", _ if isinstance(block.content, str):
-            return [Text(block.content)]
-    return [foreign_part(request, field, raw)]
+        case "compaction", _:
+            request.hints += ["compaction.tool_changes"] if block.tool_changes else []
+            return [Text(block.content)] if isinstance(block.content, str) else []
+    return [unknown_part(request, field, raw)]
 
 
 def image_source(image: Image) -> Json:

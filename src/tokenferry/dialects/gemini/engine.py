@@ -56,9 +56,13 @@ def write(request: Request) -> Json:
         body["toolConfig"] = {"functionCallingConfig": calling}
         if request.parallel_calls is False:
             request.dropped.append("parallel_tool_calls")
+        if any(tool.strict for tool in request.tools):
+            request.dropped.append("tools.strict")
     config = body["generationConfig"] = write_sampling(request, SAMPLING)
     if wanted := request.format:
         config |= present(responseMimeType="application/json", responseJsonSchema=wanted.schema)
+    if request.logprobs is not None:
+        config |= present(responseLogprobs=True, logprobs=request.logprobs or None)
     if (wish := request.thinking) and wish.enabled:
         config["thinkingConfig"] = present(includeThoughts=True, thinkingBudget=common_budget(wish))
     elif wish:
@@ -117,6 +121,26 @@ def _write_model(parts: list[Part]) -> list[Json]:
 
 
 def adopt(body: Json, request: Request, continuation: str) -> Json:
+    if not (request.verbatim or request.cannot_rewrite(*CONVERSATION)):
+        _mend(body)
+    if continuation:
+        _continue(body["contents"], continuation)
+    listed = objects(body.get("tools"))
+    declared = (tool.get("functionDeclarations") for tool in listed)
+    if tools := [{"functionDeclarations": each} for each in declared if each]:
+        body["tools"] = tools
+    elif listed or not request.verbatim:
+        body.pop("tools", None)
+        if request.tool_choice != "required":
+            body.pop("toolConfig", None)
+    if request.thinking is None and not request.cannot_rewrite("generationConfig.thinkingConfig"):
+        section(body, "generationConfig").pop("thinkingConfig", None)
+    body.pop("model", None)
+    return _finish(body, request)
+
+
+def _mend(body: Json) -> None:
+    """Make turns alternate between the two roles that Gemini knows."""
     contents: list[Json] = []
     system = objects(section(body, "systemInstruction").get("parts"))
     answered = False
@@ -130,31 +154,26 @@ def adopt(body: Json, request: Request, continuation: str) -> Json:
             contents[-1]["parts"] += parts  # parallel calls share one signature, and so one turn
         elif parts:
             contents.append({"role": own, "parts": parts})
-    if continuation:
-        if not contents or contents[-1]["role"] != "model":
-            contents.append({"role": "model", "parts": []})
-        parts = contents[-1]["parts"]
-        if parts and "text" in parts[-1] and not parts[-1].get("thought"):
-            parts[-1]["text"] += continuation
-        else:
-            parts.append({"text": continuation})
     body["contents"] = contents
     if system:
         body["systemInstruction"] = {"parts": system}
-    declared = (tool.get("functionDeclarations") for tool in objects(body.pop("tools", None)))
-    if tools := [{"functionDeclarations": each} for each in declared if each]:
-        body["tools"] = tools
+
+
+def _continue(contents: list[Json], text: str) -> None:
+    last = contents[-1] if contents else {}
+    if last.get("role") != "model" or not (parts := objects(last.get("parts"))):
+        contents.append({"role": "model", "parts": [{"text": text}]})
+    elif isinstance(parts[-1].get("text"), str) and not parts[-1].get("thought"):
+        parts[-1]["text"] += text
     else:
-        body.pop("toolConfig", None)
-    if request.thinking is None:
-        section(body, "generationConfig").pop("thinkingConfig", None)
-    body.pop("model", None)
-    return _finish(body, request)
+        last["parts"].append({"text": text})
 
 
 def _finish(body: Json, request: Request) -> Json:
     for content in body["contents"]:  # of parallel calls, only the first is ever signed
-        first = next((part for part in content["parts"] if "functionCall" in part), None)
+        first = next(
+            (part for part in objects(content.get("parts")) if "functionCall" in part), None
+        )
         if first and not first.get("thoughtSignature"):
             first["thoughtSignature"] = DUMMY_SIGNATURE
     config = section(body, "generationConfig") | present(

@@ -1,7 +1,7 @@
 """Ollama's native API."""
 
 from tokenferry.dialects.dialect import Dialect, EngineSide
-from tokenferry.dialects.ollama import embeddings, request, show
+from tokenferry.dialects.ollama import embeddings, engine, request, show
 from tokenferry.dialects.ollama.reader import ChatReader, GenerateReader
 from tokenferry.dialects.ollama.writer import ChatWriter, GenerateWriter, error_body
 
@@ -10,14 +10,14 @@ CHAT = Dialect(
     request.read_chat,
     ChatWriter,
     error_body,
-    EngineSide("/api/chat", request.write_chat, request.adopt_chat, ChatReader, ("messages",)),
+    EngineSide("/api/chat", engine.write_chat, engine.adopt_chat, ChatReader, ("messages",)),
 )
 GENERATE = Dialect(
     GenerateReader.dialect,
     request.read_generate,
     GenerateWriter,
     error_body,
-    EngineSide("/api/generate", request.write_generate, request.adopt_generate, GenerateReader),
+    EngineSide("/api/generate", engine.write_generate, engine.adopt_generate, GenerateReader),
 )
 EMBED = Dialect(
     embeddings.EmbedReader.dialect,

@@ -1,7 +1,13 @@
 """OpenAI's chat completions, text completions and embeddings, and the rerank route beside them."""
 
 from tokenferry.dialects.dialect import Dialect, EngineSide
-from tokenferry.dialects.openai import chat_request, completion_request, embeddings, rerank
+from tokenferry.dialects.openai import (
+    chat_engine,
+    chat_request,
+    completion_request,
+    embeddings,
+    rerank,
+)
 from tokenferry.dialects.openai.common import error_body
 from tokenferry.dialects.openai.reader import ChatReader, CompletionReader
 from tokenferry.dialects.openai.writer import ChatWriter, CompletionWriter
@@ -13,11 +19,11 @@ CHAT = Dialect(
     error_body,
     EngineSide(
         "/chat/completions",
-        chat_request.write,
-        chat_request.adopt,
+        chat_engine.write,
+        chat_engine.adopt,
         ChatReader,
         ("messages",),
-        chat_request.takes_file,
+        chat_engine.takes_file,
     ),
 )
 COMPLETIONS = Dialect(

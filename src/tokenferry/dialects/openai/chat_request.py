@@ -1,41 +1,43 @@
-"""A chat completion request, read and written."""
+"""A client's chat completion request, read. `chat_engine` writes one."""
 
 from typing import Any, Final
 
 from msgspec import Struct
 
-from tokenferry.dialects.effort import common_effort
+from tokenferry.dialects.openai.chat_engine import (
+    adopt,
+    can_mend,
+    continue_messages,
+    is_hosted,
+    takes_file,
+    write,
+    write_messages,
+    write_tools,
+)
 from tokenferry.dialects.openai.common import (
     CHECKED,
     MEANINGFUL,
     Generation,
-    adopt_generation,
     read_generation,
-    write_generation,
 )
+from tokenferry.dialects.unknown import as_text, unknown_part
 from tokenferry.dialects.wire import (
     arguments_text,
-    dumps,
-    foreign_part,
     left_to_the_engine,
     loosely_shaped,
     note_fetches,
     note_objections,
-    objects,
-    present,
-    refuse_assistant_images,
-    section,
+    read_as,
     shaped,
     sort_unread,
 )
 from tokenferry.turn.events import Count
-from tokenferry.turn.failure import Failure, invalid, uncarried
-from tokenferry.turn.history import arrange, pair_results, result_text, split_results, text_of
-from tokenferry.turn.images import PDF, data_url, file_name, image_url, read_file, read_image
+from tokenferry.turn.failure import Failure, invalid
+from tokenferry.turn.history import pair_results
+from tokenferry.turn.images import read_file, read_image
 from tokenferry.turn.request import (
     Content,
     File,
-    Image,
     Json,
     Message,
     Part,
@@ -49,6 +51,21 @@ from tokenferry.turn.request import (
     ToolResult,
 )
 
+__all__ = [
+    "NO_PARAMETERS",
+    "ROLES",
+    "adopt",
+    "can_mend",
+    "continue_messages",
+    "read",
+    "read_role",
+    "read_tools",
+    "takes_file",
+    "write",
+    "write_messages",
+    "write_tools",
+]
+
 ROLES: Final[dict[str, Role]] = {
     "system": "system",
     "developer": "system",
@@ -56,7 +73,6 @@ ROLES: Final[dict[str, Role]] = {
     "tool": "user",
     "assistant": "assistant",
 }
-_AUDIO_FORMATS: Final = {"audio/wav": "wav", "audio/mp3": "mp3", "audio/mpeg": "mp3"}
 NO_PARAMETERS: Final[Json] = {"type": "object", "properties": {}}
 
 
@@ -68,9 +84,17 @@ class _Function(Struct):
     arguments: str | Json | None = None
 
 
+class _Custom(Struct):
+    name: str
+    input: str = ""
+
+
 class _Call(Struct):
     id: str | None = None
+    type: str | None = None
+    index: Any = None  # left over from the stream that the client put the call together from
     function: _Function | None = None
+    custom: _Custom | None = None
 
 
 class _Tool(Struct):
@@ -157,13 +181,16 @@ def read_role(role: str, field: str, roles: dict[str, Role] = ROLES) -> Role:
 def read_tools(request: Request, tools: object) -> None:
     """Ollama's tools have this shape too."""
     for index, raw in enumerate(shaped(tools or [], list[Json], "tools")):
+        if is_hosted(raw):
+            request.dropped.append(f"tools.{raw['type']}")
+            continue
         with left_to_the_engine(request, raw):
             _read_tool(request, raw, f"tools[{index}]")
 
 
 def _read_tool(request: Request, raw: Json, field: str) -> None:
     try:
-        tool = shaped(raw, _Tool, field)
+        tool = read_as(request, raw, _Tool, field, "tools.")
     except Failure:
         request.tools.append(Tool("", "", raw))  # so that the rules for tools still apply
         raise
@@ -172,26 +199,10 @@ def _read_tool(request: Request, raw: Json, field: str) -> None:
         request.tools.append(
             Tool(function.name, function.description or "", schema, function.strict)
         )
-        sort_unread(request, raw, _Tool, prefix="tools.")
-        sort_unread(request, section(raw, "function"), _Function, prefix="tools.function.")
     elif tool.type == "custom":
         request.native_only.append(field)
-    elif tool.type in (None, "function"):
-        raise invalid(f"{field}.function", "is missing")
     else:
-        request.dropped.append(f"tools.{tool.type}")
-
-
-def write_tools(tools: list[Tool]) -> list[Json]:
-    return [
-        {
-            "type": "function",
-            "function": present(
-                name=t.name, description=t.description, parameters=t.schema, strict=t.strict
-            ),
-        }
-        for t in tools
-    ]
+        raise invalid(f"{field}.function", "is missing")
 
 
 def read(body: Json) -> Request:
@@ -218,8 +229,8 @@ def read(body: Json) -> Request:
     request.parallel_calls = fields.parallel_tool_calls
     _read_choice(request, fields.tool_choice)
     _read_thinking(request, fields)
-    if fields.reasoning:
-        sort_unread(request, section(body, "reasoning"), _Reasoning, prefix="reasoning.")
+    if body.get("web_search_options") is not None:
+        request.dropped.append("web_search_options")
     return request
 
 
@@ -254,10 +265,9 @@ def _read_thinking(request: Request, fields: _Chat) -> None:
 
 def _read_message(request: Request, raw: Json, field: str) -> Message:
     with left_to_the_engine(request, raw):
-        message = shaped(raw, _Message, field)
-        sort_unread(request, raw, _Message, prefix="messages.")
+        message = read_as(request, raw, _Message, field, "messages.")
         return _convert_message(request, message, field)
-    return Message("user", [Text(dumps(raw).decode())])  # for its size and its prefix
+    return Message("user", [as_text(raw)])  # for its size and its prefix
 
 
 def _convert_message(request: Request, message: _Message, field: str) -> Message:
@@ -280,8 +290,12 @@ def _convert_message(request: Request, message: _Message, field: str) -> Message
     for call in (message.tool_calls or []) + older:
         if function := call.function:
             parts.append(ToolCall(call.id or "", function.name, arguments_text(function.arguments)))
+        elif custom := call.custom:
+            parts.append(
+                ToolCall(call.id or "", custom.name, arguments_text({"input": custom.input}))
+            )
         else:
-            request.native_only.append(f"{field}.tool_calls")
+            raise invalid(f"{field}.tool_calls", "holds a call without a function")
     return Message(role, parts)
 
 
@@ -297,9 +311,8 @@ def _read_content(
 
 
 def _read_part(request: Request, raw: Json, field: str) -> Content:
-    part = shaped(raw, _Content, field)
-    sort_unread(request, raw, _Content)
-    note_fetches(request, field, raw, ("refusal", part.type))
+    part = read_as(request, raw, _Content, field)
+    note_fetches(request, field, raw, ("refusal", "image_url" if part.type == "image_url" else ""))
     match part:
         case _Content("image_url", image_url=str(url)) if url:
             return read_image(url, field)
@@ -312,146 +325,4 @@ def _read_part(request: Request, raw: Json, field: str) -> Content:
             return read_file(data, field, name=name or "")
         case _Content("input_audio", input_audio=_Audio(data, kind)) if "://" not in data[:16]:
             return read_file(data, field, f"audio/{kind}")
-    return foreign_part(request, field, raw)
-
-
-def write(request: Request) -> Json:
-    body = write_generation(request) | {"messages": write_messages(request)}
-    if request.tools:
-        body["tools"] = write_tools(request.tools)
-        if request.chosen_tool:
-            body["tool_choice"] = {"type": "function", "function": {"name": request.chosen_tool}}
-        elif request.tool_choice != "auto":
-            body["tool_choice"] = request.tool_choice
-        body |= present(parallel_tool_calls=request.parallel_calls)
-    if wish := request.thinking:
-        body |= present(reasoning_effort=common_effort(wish) if wish.enabled else "none")
-    if request.logprobs is not None:
-        body |= {"logprobs": True, "top_logprobs": request.logprobs}
-    return body
-
-
-def write_messages(request: Request) -> list[Json]:
-    system, turns = arrange(request.messages)
-    messages: list[Json] = [{"role": "system", "content": system}] if system else []
-    for turn in turns:
-        if turn.role == "assistant":
-            messages.append(_write_assistant(turn.parts))
-            continue
-        results, rest = split_results(turn.parts)
-        messages += (
-            {"role": "tool", "tool_call_id": result.call_id, "content": result_text(result)}
-            for result in results
-        )
-        if not all(isinstance(part, Text) for part in rest):
-            messages.append({"role": "user", "content": [_write_part(part) for part in rest]})
-        elif rest or not results:
-            messages.append({"role": "user", "content": text_of(rest)})
-    return messages
-
-
-def _write_part(part: Content) -> Json:
-    if isinstance(part, Text):
-        return {"type": "text", "text": part.text}
-    if isinstance(part, Image):
-        return {"type": "image_url", "image_url": {"url": image_url(part)}}
-    if not takes_file(part):
-        raise uncarried(part.field, "the engine's API has nothing like it")
-    if kind := _AUDIO_FORMATS.get(part.media_type):
-        return {"type": "input_audio", "input_audio": {"data": part.data, "format": kind}}
-    return {"type": "file", "file": {"filename": file_name(part), "file_data": data_url(part)}}
-
-
-def takes_file(file: File) -> bool:
-    return bool(file.data) and (file.media_type == PDF or file.media_type in _AUDIO_FORMATS)
-
-
-def _write_assistant(parts: list[Part]) -> Json:
-    refuse_assistant_images(parts)
-    calls = [
-        {"id": p.id, "type": "function", "function": {"name": p.name, "arguments": p.arguments}}
-        for p in parts
-        if isinstance(p, ToolCall)
-    ]
-    return present(
-        role="assistant",
-        content=text_of(parts),
-        reasoning_content="".join(p.text for p in parts if isinstance(p, Thinking)) or None,
-        tool_calls=calls or None,
-    )
-
-
-def adopt(body: Json, request: Request, continuation: str) -> Json:
-    messages: list[Json] = body["messages"]
-    if not request.verbatim and can_mend(body, request):
-        request.dropped += (h for h in request.hints if h.startswith(("messages.", "cache_")))
-        body["messages"] = write_messages(request)
-    elif continuation:
-        continue_messages(messages, continuation)
-    for message in body["messages"]:  # some templates pass over this role without a word
-        if message.get("role") == "developer":
-            message["role"] = "system"
-    if request.thinking is None and "reasoning_effort" not in request.native_only:
-        body.pop("reasoning_effort", None)
-        section(body, "reasoning").pop("effort", None)
-        section(body, "chat_template_kwargs").pop("enable_thinking", None)
-    if body.pop("web_search_options", None) is not None:
-        request.dropped.append("web_search_options")
-    tools = objects(body.pop("tools", None))
-    if kept := [
-        t for t in tools if t.get("type") in (None, "function", "custom") or "function" in t
-    ]:
-        body["tools"] = kept
-    elif request.tool_choice != "required":  # OpenAI and vLLM refuse these without tools
-        body.pop("tool_choice", None)
-        body.pop("parallel_tool_calls", None)
-    return adopt_generation(body, request)
-
-
-def continue_messages(messages: list[Json], text: str) -> None:
-    """Add to a client's own prefill: llama-server refuses two closing assistant messages."""
-    last = messages[-1]
-    if last["role"] != "assistant" or last.get("tool_calls"):
-        messages.append({"role": "assistant", "content": text})
-    elif isinstance(content := last.get("content") or "", str):
-        last["content"] = content + text
-    elif isinstance(content[-1], dict) and isinstance(content[-1].get("text"), str):
-        content[-1]["text"] += text
-    else:
-        content.append({"type": "text", "text": text})
-
-
-def can_mend(body: Json, request: Request) -> bool:
-    """Whether the messages have a shape that some engines refuse, and can be written afresh."""
-    if any(field.startswith(("messages", "function")) for field in request.native_only):
-        return False
-    if any(isinstance(part, File) and not takes_file(part) for part in request.parts()):
-        return False
-    for index, message in enumerate(body["messages"]):
-        role, content = message["role"], message.get("content")
-        if role not in ("user", "assistant", "tool") and (index, role) != (0, "system"):
-            return True
-        if index and role == body["messages"][index - 1]["role"] != "tool":
-            return True
-        if role == "tool" and not message.get("tool_call_id"):
-            return True
-        for call in objects(message.get("tool_calls")):
-            arguments = section(call, "function").get("arguments")
-            if not (call.get("id") and arguments and isinstance(arguments, str)):
-                return True
-        for part in content if isinstance(content, list) else ():
-            if isinstance(part, str) or part.get("type") == "file":
-                return True
-            url = part.get("image_url") if part.get("type") == "image_url" else None
-            if url and (role == "tool" or not _is_plain_url(url)):
-                return True
-    return False
-
-
-def _is_plain_url(image: str | Json) -> bool:
-    url = image["url"] if isinstance(image, dict) else ""
-    if not url.startswith("data:"):
-        return "://" in url[:16]
-    data = url.find(",")
-    padded = (len(url) - data - 1) % 4 == 0
-    return padded and url.startswith("data:image/") and all(url.find(c, data) < 0 for c in "-_\n")
+    return unknown_part(request, field, raw)

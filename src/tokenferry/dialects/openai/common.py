@@ -9,10 +9,11 @@ from tokenferry.dialects.wire import (
     Stops,
     keep_native,
     left_to_the_engine,
+    limit_tokens,
     numbers,
     present,
+    read_as,
     section,
-    shaped,
     write_sampling,
 )
 from tokenferry.turn.events import MAX_CHOICES
@@ -123,7 +124,6 @@ def read_generation(fields: Generation) -> Request:
     request = Request(
         model=fields.model,
         stream=bool(fields.stream),
-        max_tokens=limit if limit >= 0 else None,
         stop=[stop for stop in stops if stop],
         sampling=numbers(fields, SAMPLING),
         choices=fields.n or 1,
@@ -131,8 +131,7 @@ def read_generation(fields: Generation) -> Request:
     )
     if fields.repetition_penalty is not None:
         request.sampling.setdefault("repeat_penalty", fields.repetition_penalty)
-    if limit == 0:  # it asks for the prompt to be scored
-        request.object_to(invalid("max_tokens", "must be at least 1"))
+    limit_tokens(request, limit if limit >= 0 else None, "max_tokens")
     if request.choices > 1:
         request.native_only.append("n")
     with left_to_the_engine(request, fields.response_format):
@@ -141,7 +140,7 @@ def read_generation(fields: Generation) -> Request:
 
 
 def _read_format(request: Request, value: object) -> None:
-    wanted = shaped(value or {}, _ResponseFormat, "response_format")
+    wanted = read_as(request, value or {}, _ResponseFormat, "response_format", "response_format.")
     if wanted.type in ("json_object", "json_schema"):
         named = wanted.json_schema or _Schema()
         schema = named.schema if named.schema is not None else wanted.schema

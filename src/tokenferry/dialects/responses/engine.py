@@ -8,7 +8,17 @@ import re
 from typing import Final
 
 from tokenferry.dialects.effort import common_effort
-from tokenferry.dialects.responses.request import HOSTED_ITEMS, NAME, SAMPLING, TOOL_ITEMS
+from tokenferry.dialects.responses.request import (
+    HOSTED_ITEMS,
+    KNOWN_ITEMS,
+    LOGPROBS,
+    NAME,
+    SAMPLING,
+    TOOL_ITEMS,
+    UPDATE,
+    kind_of,
+)
+from tokenferry.dialects.unknown import as_text
 from tokenferry.dialects.wire import (
     is_pdf,
     no_such_file,
@@ -16,6 +26,7 @@ from tokenferry.dialects.wire import (
     present,
     refuse_assistant_images,
     safe_name,
+    section,
     write_sampling,
 )
 from tokenferry.turn.history import arrange, result_text, split_results
@@ -23,6 +34,9 @@ from tokenferry.turn.images import data_url, file_name, image_url
 from tokenferry.turn.request import Content, Image, Json, Part, Request, Text, Thinking, ToolCall
 
 _HOSTED: Final = re.compile(r"(?:^|/)(?:gpt-\d|o\d|codex|chatgpt)", re.IGNORECASE)
+#: Items that only OpenAI's API knows, and that say all they have to say as text.
+_NOTICES: Final = ("current_time_reminder", "reasoning_deadline")
+_CALL_FIELDS: Final = ("type", "call_id", "name", "arguments", "output")
 
 
 def write(request: Request) -> Json:
@@ -50,6 +64,9 @@ def write(request: Request) -> Json:
         body["reasoning"] = present(effort=common_effort(wish), summary="auto")
     elif wish:
         body["reasoning"] = {"effort": "none"}
+    if request.logprobs is not None:
+        body |= {"include": [LOGPROBS], "top_logprobs": request.logprobs}
+    _write_tools(body, request)
     body = _finish(body, request)
     for tool in body.get("tools", ()):  # only in this API is a tool strict unless it says not
         tool.setdefault("strict", False)
@@ -105,26 +122,83 @@ def _reasoning(item: Json, request: Request) -> list[Json]:
         request.dropped.append("input.reasoning")
         return []
     if not item.get("content"):  # llama.cpp and vLLM read this, and not the summary
-        text = "\n\n".join(part.get("text") or "" for part in objects(item.get("summary")))
+        text = "\n\n".join(str(part.get("text") or "") for part in objects(item.get("summary")))
         item["content"] = [{"type": "reasoning_text", "text": text}]
     return [item]
 
 
 def adopt(body: Json, request: Request, continuation: str) -> Json:
+    as_sent = request.verbatim or request.cannot_rewrite("input", "instructions")
+    _adopt_tools(body, request)
+    items: list[Json] = []
+    for item in body["input"]:
+        items += _adopt_item(body, item, len(items), request, as_sent=as_sent)
+    body["input"] = items
+    if not as_sent:
+        _mend(body, request)
+    if continuation:
+        _continue(body["input"], continuation)
+    wish = section(body, "reasoning")
+    unwanted = request.thinking is None and not request.cannot_rewrite("reasoning")
+    if unwanted and (wish.get("effort") or wish.get("summary") or not request.verbatim):
+        body.pop("reasoning", None)
+    return _finish(body, request)
+
+
+def _adopt_tools(body: Json, request: Request) -> None:
+    listed, choice = objects(body.get("tools")), section(body, "tool_choice")
+    plain = all(
+        tool.get("type") == "function" for tool in (*listed, *objects(choice.get("tools")))
+    ) and not any("tools" in item for item in body["input"])
+    if not (request.verbatim and plain):
+        request.dropped += (hint for hint in request.hints if hint.startswith("tools."))
+        unread = request.cannot_rewrite("tool_choice", "parallel_tool_calls")
+        own: Json = {name: body[name] for name in ("tool_choice", "parallel_tool_calls") if name in body}
+        _write_tools(body, request)
+        body |= own if unread else {}
+
+
+def _adopt_item(
+    body: Json, item: Json, index: int, request: Request, *, as_sent: bool
+) -> list[Json]:
+    kind, hosted = kind_of(item), _HOSTED.search(request.model)
+    if kind in HOSTED_ITEMS or kind in TOOL_ITEMS:
+        return []
+    if item.pop("tools", None) and kind != UPDATE:  # an update's are among the request's by now
+        request.dropped.append(f"input.{kind}.tools")
+    # Nothing was stored under an id, and a lookup would be in another's data. But vLLM wants one
+    # on an answer, as OpenAI does on its rarer items.
+    if (id := item.pop("id", None)) and (kind not in KNOWN_ITEMS or (as_sent and not hosted)):
+        item["id"] = f"{str(id).partition('_')[0][:8]}_{index}"
+    if kind == UPDATE:
+        settings = {name: item[name] for name in ("reasoning", "text") if section(item, name)}
+        if as_sent and hosted:
+            return [item] if item.keys() - {"type", "id"} else []
+        body |= {name: section(body, name) | each for name, each in settings.items()}
+        return []
+    if kind in _NOTICES and not hosted:
+        return [_message("user", [_write_part(as_text(item))])]
+    return _reasoning(item, request) if kind == "reasoning" else [item]
+
+
+def _mend(body: Json, request: Request) -> None:
+    """Leave only the shapes that every engine of this dialect takes."""
     system = [body["instructions"]] if body.get("instructions") else []
     items: list[Json] = []
     answered = False
     for item in body["input"]:
-        kind = item.get("type") or "message"
-        if kind in HOSTED_ITEMS or kind in TOOL_ITEMS:
-            continue
-        item.pop("id", None)  # nothing was stored under it, and a lookup would be in another's data
+        kind = kind_of(item)
         role = item["role"].lower() if kind == "message" else ""
         answered |= role in ("", "assistant")
-        if kind == "reasoning":
-            items += _reasoning(item, request)
-        elif kind != "message":
+        if kind not in KNOWN_ITEMS:
+            request.dropped.append(f"input.{kind}")
+            items.append(_message("user", [_write_part(as_text(item))]))
+        elif kind == "reasoning":
             items.append(item)
+        elif kind != "message":
+            fields = _CALL_FIELDS if kind == "function_call" else ("type", "call_id", "output")
+            request.dropped += (f"input.{n}" for n in item if n not in (*_CALL_FIELDS, "status"))
+            items.append({name: item[name] for name in fields if name in item})
         elif role == "assistant":
             items.append(item | _message(role, _parts(item, "output_text")))
         else:
@@ -134,16 +208,18 @@ def adopt(body: Json, request: Request, continuation: str) -> Json:
                 if not (parts := [part for part in parts if "text" not in part]):
                     continue
             items.append(item | _message("user", parts))
-    if continuation:
-        closing = items[-1] if items else {}
-        parts = objects(closing.get("content")) if closing.get("role") == "assistant" else []
-        if parts and isinstance(parts[-1].get("text"), str):
-            parts[-1]["text"] += continuation
-        else:
-            items.append(_said(continuation))
-    if request.thinking is None:
-        body.pop("reasoning", None)
-    return _finish(body | present(instructions="\n\n".join(system) or None, input=items), request)
+    body |= present(instructions="\n\n".join(system) or None, input=items)
+
+
+def _continue(items: list[Json], text: str) -> None:
+    closing = items[-1] if items and items[-1].get("role") == "assistant" else {}
+    parts = objects(closing.get("content"))
+    if isinstance(closing.get("content"), str):
+        closing["content"] += text
+    elif parts and isinstance(parts[-1].get("text"), str):
+        parts[-1]["text"] += text
+    else:
+        items.append(_said(text))
 
 
 def _parts(message: Json, kind: str) -> list[Json]:
@@ -153,9 +229,8 @@ def _parts(message: Json, kind: str) -> list[Json]:
     return [part | {"type": kind} if part.get("type") in plain else part for part in parts]
 
 
-def _finish(body: Json, request: Request) -> Json:
-    # llama.cpp reads its own spellings of the limit here too.
-    for name in ("tools", "tool_choice", "parallel_tool_calls", "max_tokens", "n_predict"):
+def _write_tools(body: Json, request: Request) -> None:
+    for name in ("tools", "tool_choice", "parallel_tool_calls"):
         body.pop(name, None)
     # Ollama ignores `tool_choice` and llama.cpp knows no named one, so only offer what may be used.
     if tools := request.offered_tools():
@@ -167,8 +242,17 @@ def _finish(body: Json, request: Request) -> Json:
                 parameters=tool.schema,
                 strict=tool.strict,
             )
+            if tool.name
+            else tool.schema  # it could not be read, and this is the whole of it
             for tool in tools
         ]
         body |= present(tool_choice=request.tool_choice, parallel_tool_calls=request.parallel_calls)
+    elif request.tool_choice == "required":  # for the engine to refuse
+        body["tool_choice"] = "required"
+
+
+def _finish(body: Json, request: Request) -> Json:
+    for name in ("max_tokens", "n_predict"):  # llama.cpp reads its own spellings of the limit too
+        body.pop(name, None)
     limit = present(max_output_tokens=request.max_tokens)
     return body | limit | {"model": request.model, "stream": True, "store": False}

@@ -5,8 +5,17 @@ from typing import Any, Final
 from msgspec import Struct
 
 from tokenferry.dialects.openai.chat_request import NO_PARAMETERS
-from tokenferry.dialects.wire import dumps, object_arguments, safe_name, shaped
-from tokenferry.turn.failure import invalid
+from tokenferry.dialects.wire import (
+    dumps,
+    left_to_the_engine,
+    object_arguments,
+    objects,
+    read_as,
+    safe_name,
+    section,
+    shaped,
+)
+from tokenferry.turn.failure import Failure, invalid
 from tokenferry.turn.request import Json, Request, Tool
 
 #: A namespace's description is repeated in each of its tools, so it must be short.
@@ -21,6 +30,7 @@ _ONE_STRING: Final[Json] = {
 
 
 class _Grammar(Struct):
+    type: str = ""
     syntax: str = ""
     definition: str = ""
 
@@ -56,29 +66,67 @@ class Toolbox:
     def offer(self, lists: list[tuple[str, Any]]) -> None:
         """`lists`: every list of tools in the request, each with its field's name."""
         found: list[tuple[_Tool, _Tool | None]] = []
+        unread: list[Tool] = []
         for field, tools in lists:
-            for index, tool in enumerate(shaped(tools or [], list[_Tool], field)):
-                if tool.type == "namespace":
-                    inner = shaped(tool.tools, list[_Tool], f"{field}[{index}].tools")
-                    found += ((each, tool) for each in inner)
-                else:
-                    found.append((tool, None))
+            for index, raw in enumerate(shaped(tools or [], list[Json], field)):
+                try:
+                    found += self._read(raw, f"{field}[{index}]", None)
+                except Failure as failure:
+                    if raw.get("type") != "function":  # no engine gets it as it is
+                        raise
+                    with left_to_the_engine(self._request, raw):
+                        raise failure
+                    unread.append(Tool("", "", raw))
         if len(found) > _MAX_TOOLS:
             raise invalid("tools", f"has more than {_MAX_TOOLS} entries")
         self._taken.update(tool.name for tool, space in found if space is None)
         offered: dict[str, Tool] = {}
         for tool, space in found:
-            if tool.type not in ("function", "custom"):
-                self._request.dropped.append(f"tools.{tool.type}")
-                continue
-            if not tool.name:
-                raise invalid("tools", f"holds a {tool.type} tool without a name")
             namespace, custom = space.name if space else None, tool.type == "custom"
             name = self.flat(tool.name, namespace)
             if namespace or custom:
                 self.originals[name] = Original(tool.name, namespace, custom)
             offered[name] = self._function(name, tool, space)
-        self._request.tools = list(offered.values())
+        self._request.tools = [*offered.values(), *unread]
+
+    def _read(self, raw: Json, field: str, space: _Tool | None) -> list[tuple[_Tool, _Tool | None]]:
+        kind = raw.get("type", "function")
+        if kind not in ("function", "custom") and (kind != "namespace" or space):
+            self._request.dropped.append(f"tools.{kind}")
+            return []
+        tool = read_as(self._request, raw, _Tool, field, "tools.")
+        if kind == "namespace":
+            inner = enumerate(tool.tools)
+            return [x for i, each in inner for x in self._read(each, f"{field}.tools[{i}]", tool)]
+        if not tool.name:
+            raise invalid("tools", f"holds a {tool.type} tool without a name")
+        return [(tool, space)]
+
+    def update(self, changes: list[Json]) -> None:
+        """Apply the `tools` of `configuration_update` items, whose definitions were offered."""
+        names = {tool.name for tool in self._request.tools}
+        spaces: dict[str | None, set[str]] = {}
+        for flat, original in self.originals.items():
+            spaces.setdefault(original.namespace, set()).add(flat)
+
+        def named(tool: Json) -> set[str]:
+            name, namespace = str(tool.get("name")), str(tool.get("namespace") or "")
+            if tool.get("type") != "namespace":
+                plain = tool.get("type", "function") in ("function", "custom")
+                return {self.flat(name, namespace)} if plain else set()
+            inner = {self.flat(str(each.get("name")), name) for each in objects(tool.get("tools"))}
+            return inner or spaces.get(name, set())
+
+        if len(changes) > _MAX_TOOLS:
+            raise invalid("input", f"changes the tools more than {_MAX_TOOLS} times")
+        for change in changes:
+            if isinstance(change.get("replace"), list):
+                names = set()
+            for tool in objects(change.get("remove")):
+                names -= named(tool)
+            for entry in _entries(change):
+                names |= named(section(entry, "definition") or section(entry, "reference"))
+        self._request.tools = [tool for tool in self._request.tools if tool.name in names]
 
     def _function(self, name: str, tool: _Tool, space: _Tool | None) -> Tool:
         lines = [(space.description or "")[:_MAX_PREAMBLE] if space else "", tool.description]
@@ -101,6 +149,15 @@ class Toolbox:
             self._taken.add(flat)
             self._flat[namespace, name] = flat
         return self._flat[namespace, name]
+
+
+def _entries(change: Json) -> list[Json]:
+    return objects(change.get("replace")) + objects(change.get("add"))
+
+
+def definitions(change: Json) -> list[Json]:
+    """The tools that the `tools` of a `configuration_update` item define."""
+    return [found for entry in _entries(change) if (found := section(entry, "definition"))]
 
 
 def custom_arguments(text: str) -> str:
