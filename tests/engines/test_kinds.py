@@ -112,7 +112,8 @@ async def test_ollamas_host_options_are_clamped_in_any_spelling(stack, path, spe
     reply = await relay.http.post(path, json=body | greedy)
     [got] = [each.body for each in engine.calls + engine.questions if each.path == path]
     assert (got["options"], got["keep_alive"]) == ({"seed": 1, "num_ctx": 2048}, 300)
-    assert got.keys() - {"stream"} == {*body, "options", "keep_alive"}
+    assert got.keys() - {"stream"} == {*body, "options", "keep_alive", "truncate"}
+    assert got["truncate"] is False
     assert "keep_alive" in reply.headers["x-tokenferry-dropped"]
 
 

@@ -114,7 +114,10 @@ async def test_several_refusals_in_a_row_are_all_mended(stack):
 async def test_the_refusal_of_a_clients_own_field_reaches_it(stack, client):
     relay, _ = await stack.simple("openai-api", models=["gpt-4o-mini"])
     answer = await client.ask(relay, "gpt-4o-mini", made_up=1)
-    assert "Unknown parameter: 'made_up'" in answer.error(400)
+    if client.dialect == CHAT:
+        assert "Unknown parameter: 'made_up'" in answer.error(400)
+    else:  # the chat route is tried next
+        assert (answer.text, answer.dropped) == ("Hello there", {"made_up"})
 
 
 @clients([CHAT, MESSAGES, GEMINI, OLLAMA])
@@ -130,8 +133,9 @@ async def test_stops_beyond_the_engines_four_are_applied_too(stack, client, pers
 async def test_a_model_that_may_not_be_streamed_is_asked_for_a_whole_reply(stack, client):
     relay, engine = await stack.simple("openai-api", models=["gpt-5.4"], verified=False)
     for _ in range(2):
+        engine.calls.clear()
         assert (await client.ask(relay, "gpt-5.4")).text == "Hello there"
-    assert len(engine.calls) <= 3
+    assert len(engine.calls) == 1
 
 
 async def test_tools_and_logprobs_together_are_asked_for_whole(stack):

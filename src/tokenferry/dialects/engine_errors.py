@@ -14,18 +14,18 @@ _OVERFLOW: Final = re.compile(
     r"|input .{0,40}is too large to process|input token count .{0,20}exceeds"
     r"|input length .{0,40}exceeds|longer than the (maximum model|model's context) length"
     r"|longer than the context length|greater than the context length|exceed context limit"
-    r"|n_keep: ?\d+ ?>= ?n_ctx|when context the overflows|context size has been exceeded"
+    r"|n_keep\W{1,3}\d+\W{1,5}n_ctx|when context the overflows|context size has been exceeded"
     r"|exceeds the maximum allowed length",
     re.IGNORECASE,
 )
 #: Where these give a total, it includes the token limit, so the prompt's own size is looked for.
 _PROMPT_SIZE: Final = re.compile(
     r"(?<!at least )(?<!\d)(\d{1,10}) (?:tokens )?(?:from the input|in the messages|in your prompt"
-    r"|of text input|input tokens|`inputs` tokens)|context limit: (\d{1,10}) \+|n_keep: ?(\d{1,10})"
+    r"|of text input|input tokens|`inputs` tokens)|context limit: (\d{1,10}) \+|n_keep\W{1,3}(\d{1,10})"
     r"|keep the first (\d{1,10}) tokens"
 )
 _CONTEXT_SIZE: Final = re.compile(
-    r"context length (?:is|of)(?: only)? (\d{1,10})|\d \+ \d{1,10} > (\d{1,10})|n_ctx: ?(\d{1,10})"
+    r"context length (?:is|of)(?: only)? (\d{1,10})|\d \+ \d{1,10} > (\d{1,10})|n_ctx\W{1,4}(\d{1,10})"
     r"|max_model_len=(?:max_total_tokens=)?(\d{1,10})|`max_new_tokens` must be <= (\d{1,10})"
 )
 _SIZES: Final = (

@@ -15,6 +15,7 @@ Form = Mapping[str, int]
 #: Write the client's messages afresh, in the shape that every chat template accepts.
 MEND: Final = "mend the messages"
 NO_PAST_THINKING: Final = "leave out past thinking"
+NO_PREFILL: Final = "leave out a closing assistant message"
 #: Say "one of these tools" and offer only the named one.
 NARROW_CHOICE: Final = "offer only the chosen tool"
 #: Offer only the tools that may be called, and do not insist on a call.

@@ -5,6 +5,7 @@ from typing import Any, Final
 
 from tokenferry.dialects import anthropic, ollama, openai, responses
 from tokenferry.dialects.dialect import Dialect
+from tokenferry.pipeline.form import no_thinking
 from tokenferry.pipeline.prepare import Incoming, remove
 from tokenferry.turn.failure import uncarried
 from tokenferry.turn.models import LOGPROBS, PREFILL, RAW, THINKING, TOOLS, VISION, accepts
@@ -82,6 +83,8 @@ def think_only_without_format(incoming: Incoming) -> None:
         request.thinking = ThinkingWish(enabled=False)
     elif request.format and incoming.dialect not in (ollama.CHAT, ollama.GENERATE):
         request.thinking = request.thinking or ThinkingWish(enabled=False)
+    if no_thinking(request) in incoming.form:
+        request.thinking = None
 
 
 def spare_the_host(body: Json, request: Request) -> None:

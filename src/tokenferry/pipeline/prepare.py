@@ -149,6 +149,10 @@ def _translate(incoming: Incoming, route: Dialect, side: EngineSide) -> Json:
 
     leave_native(request, route.name)
     leave_out(request, takes)
+    optional = not (request.must_continue or incoming.continuation)
+    if form.NO_PREFILL in incoming.form and request.prefill and optional:
+        request.messages.pop()
+        request.dropped.append("prefill")
     if form.FREE_CHOICE in incoming.form and request.tool_choice == "required":
         request.tools = request.offered_tools()
         request.tool_choice, request.chosen_tool = "auto", None

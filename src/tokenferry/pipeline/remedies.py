@@ -73,6 +73,8 @@ def _for_what_is_named(said: str, sent: Outgoing, request: Request) -> Iterator[
     if "stop" in named:
         yield Remedy({form.MOST_STOPS: _MOST_STOPS})
         yield Remedy({form.MOST_STOPS: 0}, lasting=unknown)
+    if "prefill" in words and unknown:
+        yield Remedy({form.NO_PREFILL: 1})
     if "tool_choice" in words:
         yield Remedy({form.NARROW_CHOICE: 1})
         yield Remedy({form.FREE_CHOICE: 1}, lasting=unknown and "thinking" not in words)

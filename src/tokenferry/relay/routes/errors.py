@@ -54,11 +54,11 @@ def _as_failure(error: Exception, source: BaseRequestWebsocket) -> Failure:
 async def render(error: Exception) -> Response:
     source = incoming()
     failure = _as_failure(error, source)
-    status = failure.kind.status
-    if status in (502, 504) and "cf-ray" in source.headers:
-        status = 503  # Cloudflare would put its own page in the place of this message
-    response = json_response(_shape(source)(failure), status)
-    if failure.retry_after or status in (429, 503):
+    if failure.kind.status in (502, 504) and "cf-ray" in source.headers:
+        # Cloudflare would put its own page in the place of this message.
+        failure = Failure(Kind.UNAVAILABLE, failure.message)
+    response = json_response(_shape(source)(failure), failure.kind.status)
+    if failure.retry_after or failure.kind.status in (429, 503):
         response.headers["retry-after"] = str(failure.retry_after or 2)
     if failure.kind is Kind.UNAUTHENTICATED:
         response.headers["www-authenticate"] = "Bearer"

@@ -100,7 +100,6 @@ class Ollama(Engine):
         #: None if it does not say, and is then taken for the newest.
         self._version: tuple[int, ...] | None = None
         self._shown: dict[tuple[str, str], _Shown] = {}
-        self._models: dict[str, Model] = {}
         #: Ollama tells a model's usable context only while it is loaded.
         self._contexts: dict[str, int] = {}
         self._default_context = 0
@@ -128,11 +127,10 @@ class Ollama(Engine):
         self._shown = {(e.name, e.digest): await self._show(e) for e in entries}
         self._learn_default_context()
         parallel = _number_in("OLLAMA_NUM_PARALLEL") or 1
-        self._models = {
-            entry.name: self._model(entry, parallel, loaded=running is None or entry.name in loaded)
-            for entry in entries
-        }
-        return Discovery(parallel, list(self._models.values()))
+        models = [
+            self._model(e, parallel, loaded=running is None or e.name in loaded) for e in entries
+        ]
+        return Discovery(parallel, models)
 
     def _is_from(self, release: tuple[int, ...]) -> bool:
         return self._version is None or self._version >= release
@@ -187,10 +185,6 @@ class Ollama(Engine):
         shown = (each for (name, _), each in self._shown.items() if name == model.name)
         return next(shown, _Shown()).trained_context != model.context
 
-    def _context(self, request: Request) -> int:
-        model = self._models.get(request.model)
-        return (model and model.context) or self._default_context
-
     def routes(self, incoming: Incoming) -> Iterable[Dialect]:
         return asking.native_route(incoming)
 
@@ -219,7 +213,7 @@ class Ollama(Engine):
         if self.settings.context:  # a constant, because each change reloads the model
             remove(options, ["num_ctx"], request, "options.")
             options["num_ctx"] = self.settings.context
-        if wanted > (asking.asked_context(body) or self._context(request)):
+        if wanted > (asking.asked_context(body) or self._contexts.get(request.model, 0)):
             body["truncate"] = False  # the client expects a prompt of that size to be read whole
         if self._is_from(_SHIFT_RELOADS_FROM):  # only the default suits the owner's own use too
             if request.dialect != dialect.name:
@@ -229,13 +223,13 @@ class Ollama(Engine):
 
     async def check(self, outgoing: Outgoing) -> None:
         """Before `/v1` is given a prompt that it might cut, a native route is asked if it fits."""
+        if not outgoing.path.startswith("/v1") or outgoing.reader.request.prompt == "":
+            return
         request = structs.replace(
             outgoing.reader.request, max_tokens=1, tool_choice="auto", dropped=[]
         )
-        if not outgoing.path.startswith("/v1") or 4 * measure(request).tokens < self._context(
-            request
-        ):
-            return
+        if 4 * measure(request).tokens < self._contexts.get(request.model, 0) // 2:
+            return  # even a token for each byte would fit
         route = ollama.CHAT if request.prompt is None else ollama.GENERATE
         request.messages = [
             Message(m.role, [part for part in m.parts if not isinstance(part, File)])
