@@ -21,11 +21,12 @@ _OVERFLOW: Final = re.compile(
 #: Where these give a total, it includes the token limit, so the prompt's own size is looked for.
 _PROMPT_SIZE: Final = re.compile(
     r"(?<!at least )(?<!\d)(\d{1,10}) (?:tokens )?(?:from the input|in the messages|in your prompt"
-    r"|of text input|input tokens|`inputs` tokens)|context limit: (\d{1,10}) \+|n_keep\W{1,3}(\d{1,10})"
-    r"|keep the first (\d{1,10}) tokens"
+    r"|of text input|input tokens|`inputs` tokens)|context limit: (\d{1,10}) \+"
+    r"|n_keep\W{1,3}(\d{1,10})|keep the first (\d{1,10}) tokens"
 )
 _CONTEXT_SIZE: Final = re.compile(
-    r"context length (?:is|of)(?: only)? (\d{1,10})|\d \+ \d{1,10} > (\d{1,10})|n_ctx\W{1,4}(\d{1,10})"
+    r"context length (?:is|of)(?: only)? (\d{1,10})|\d \+ \d{1,10} > (\d{1,10})"
+    r"|n_ctx\W{1,4}(\d{1,10})"
     r"|max_model_len=(?:max_total_tokens=)?(\d{1,10})|`max_new_tokens` must be <= (\d{1,10})"
 )
 _SIZES: Final = (
@@ -54,7 +55,7 @@ _NO_CREDIT: Final = re.compile(
 #: The request is sound, but this engine or its model was not set up for it.
 _UNABLE: Final = re.compile(
     r"tool-call-parser|support tool use|does not support (tools|embeddings|rerank)"
-    r"|not a multimodal model|image input is not supported",
+    r"|not a multimodal model",
     re.IGNORECASE,
 )
 _OTHER_ROUTE: Final = re.compile(r"v1/(responses|(chat/)?completions)|responses api", re.IGNORECASE)

@@ -94,9 +94,9 @@ class _Writer(StreamWriter):
     def _last(self, done: Done, content: Json) -> Json:
         usage = done.usage or Usage()
         native = extra_fields(done.extra) | self._for_last
-        reason = self.options.get("load_only") or ("length" if done.reason == "length" else "stop")
-        if done.reason != "length" and isinstance(native.get("done_reason"), str):
-            reason = native["done_reason"]
+        own = native.get("done_reason")
+        reason = "length" if done.reason == "length" else own if isinstance(own, str) else "stop"
+        reason = self.options.get("load_only") or reason
         # Clients divide by the durations, so an engine that gives none still needs some.
         durations = {"prompt_eval_duration": done.wait_ns or 1, "eval_duration": done.write_ns or 1}
         return (

@@ -282,8 +282,8 @@ class ChatReader(StoppingReader):
         if reason in _BROKEN:
             raise Failure(Kind.ENGINE_ERROR, f"the engine ended the answer with {reason!r}")
         self._reasons.setdefault(self._choice, _REASONS.get(reason.lower(), "stop"))
-        if reason not in _OWN_REASONS or (self.request.chosen_tool and self.calls):
-            self._label_choice({"finish_reason": reason})  # OpenAI ends a named call with "stop"
+        if reason not in _OWN_REASONS:
+            self._label_choice({"finish_reason": reason})
         if isinstance(stop, str) and stop in self.request.stop:
             self._stop_sequence = stop
 
