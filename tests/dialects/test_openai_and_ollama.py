@@ -64,7 +64,9 @@ def test_several_choices_and_their_logprobs_pass_through():
 
 def test_an_engine_that_ignores_n_is_found_out():
     with pytest.raises(Failure, match="`n`"):
-        decode(CHAT, chat_stream({"content": "a"}), request=read(CHAT, hello(CHAT, n=2)))
+        decode(
+            CHAT, chat_stream({"content": "a"}), request=read(CHAT, hello(CHAT, n=2, stream=True))
+        )
 
 
 def test_ollama_is_made_to_call_a_required_tool():

@@ -37,6 +37,19 @@ def from_columns(columns: Json) -> list[Json]:
     ]
 
 
+def from_candidates(result: Json) -> list[Json]:
+    """From Gemini's shape. Its JSON leaves out a log probability of zero."""
+
+    def row(each: Json) -> Json:
+        return {"token": each.get("token", ""), "logprob": each.get("logProbability", 0.0)}
+
+    tops = iter(objects(result.get("topCandidates")))
+    return [
+        row(each) | {"top_logprobs": list(map(row, objects(next(tops, {}).get("candidates"))))}
+        for each in objects(result.get("chosenCandidates"))
+    ]
+
+
 def _rows(top: object) -> list[Json]:
     return [{"token": k, "logprob": v} for k, v in top.items()] if isinstance(top, dict) else []
 

@@ -22,7 +22,8 @@ def _words(value: Any) -> Any:
         return {k: _words(v) for k, v in value.items() if k not in _NOT_WORDS and v is not None}
     if isinstance(value, list):
         return list(map(_words, value))
-    return "(left out)" if isinstance(value, str) and ";base64," in value[:200] else value
+    encoded = isinstance(value, str) and len(value) > 200 and value.startswith("data:")
+    return "(left out)" if encoded else value
 
 
 def unknown_part(request: Request, field: str, part: Json) -> Content:

@@ -5,8 +5,10 @@ from typing import Any, Final
 from msgspec import Struct, convert, json
 
 from tokenferry.dialects.anthropic.common import NAME
+from tokenferry.dialects.anthropic.engine import goes_as_sent
 from tokenferry.dialects.counting import CountReader
 from tokenferry.dialects.engine_errors import read_error
+from tokenferry.dialects.extras import others, packed, small
 from tokenferry.dialects.reader import Reader
 from tokenferry.dialects.wire import arguments_text, object_arguments, section
 from tokenferry.dialects.writer import merge_extra
@@ -14,12 +16,20 @@ from tokenferry.turn.events import Count, Reason, Signature, Usage
 from tokenferry.turn.failure import Failure, Kind
 from tokenferry.turn.request import Json, Request
 
-_REASONS: Final[dict[str | None, Reason]] = {
-    "max_tokens": "length",
-    "model_context_window_exceeded": "length",
-    "pause_turn": "length",
+#: Any other reason is an ordinary end.
+REASONS: Final[dict[str | None, Reason]] = {
     "refusal": "content_filter",
+    **dict.fromkeys(
+        "max_tokens length model_context_window_exceeded pause_turn server_timeout compaction"
+        " schema_enforcement_failed".split(),
+        "length",
+    ),
 }
+#: The fields of a message, and of the events about it, that the writer fills in.
+OURS: Final = frozenset(
+    "id type role model content usage delta error stop_reason stop_sequence".split()
+)
+BLOCK_FIELDS: Final = frozenset("type text thinking signature id name input citations".split())
 
 
 class _Delta(Struct, gc=False):
@@ -65,7 +75,6 @@ class _Usage(Struct):
 class _Ending(Struct):
     stop_reason: str | None = None
     stop_sequence: str | None = None
-    stop_details: Any = None
     content: list[Json] = []
 
 
@@ -80,11 +89,13 @@ class MessageReader(Reader):
         self._usage: Json = {}
         self._ending = _Ending()
         self._kind = ""
+        #: What the vocabulary lacks, from the message and from the delta that ends it.
+        self._rest: Json = {"message": {}, "delta": {}}
         self._signature: list[str] = []
         #: A block that the vocabulary lacks, and its deltas. It rides along once it is whole.
         self._foreign: list[Json] = []
         #: The white space that was cut from the prefill's end, which the client already has.
-        prefill = request.prefill.text if request.prefill else ""
+        prefill = request.prefill.text if request.prefill and not goes_as_sent(request) else ""
         self._given = prefill[len(prefill.rstrip()) :]
 
     def read(self, payload: bytes) -> None:
@@ -108,6 +119,7 @@ class MessageReader(Reader):
                 fields = json.decode(payload)
                 self._count(fields)
                 self._ending = convert(section(fields, "delta"), _Ending)
+                self._rest["delta"] |= others(section(fields, "delta"), OURS)
             case "message_stop":
                 self._finish()
             case "message":
@@ -118,6 +130,7 @@ class MessageReader(Reader):
                 self._finish()
 
     def _count(self, holder: Json) -> None:
+        self._rest["message"] |= others(holder, OURS)
         self._usage |= {k: v for k, v in section(holder, "usage").items() if v}
 
     def _read_delta(self, index: int, delta: _Delta) -> None:
@@ -145,6 +158,8 @@ class MessageReader(Reader):
         if block.type == self._kind == "text":  # citations belong to one block, not to all the text
             self.ride_along({"boundary": True})
         self._kind = block.type
+        if block.type in ("text", "thinking", "tool_use") and (more := others(raw, BLOCK_FIELDS)):
+            self.ride_along({"opening": small(more) | {"type": block.type}}, incidental=True)
         match block.type:
             case "text" | "thinking":
                 for citation in block.citations or ():
@@ -167,7 +182,8 @@ class MessageReader(Reader):
                 block["input"] = object_arguments(text)
             for delta in deltas:
                 merge_extra(block, delta | {"type": None})
-            self.ride_along({"block": block})
+            for fields in packed({"block": block}):
+                self.ride_along(fields)
             self._foreign = []
 
     def closed(self) -> None:
@@ -177,7 +193,7 @@ class MessageReader(Reader):
     def _finish(self) -> None:
         self._close()
         ending, counts = self._ending, convert(self._usage, _Usage)
-        if ending.stop_reason == "schema_enforcement_failed":
+        if ending.stop_reason == "schema_enforcement_failed" and self.request.dialect != NAME:
             raise Failure(Kind.ENGINE_ERROR, "the engine could not hold the answer to its schema")
         cached, details = counts.cache_read_input_tokens, counts.output_tokens_details
         usage = Usage(
@@ -186,10 +202,11 @@ class MessageReader(Reader):
             cached,
             (details and details.thinking_tokens) or 0,
         )
-        extra = {"stop_reason": ending.stop_reason, "stop_details": ending.stop_details}
+        extra = {name: small(each) for name, each in self._rest.items()}
+        extra["delta"]["stop_reason"] = ending.stop_reason
         stop = ending.stop_sequence
         self.finish(
-            _REASONS.get(ending.stop_reason, "stop"),
+            REASONS.get(ending.stop_reason, "stop"),
             usage if self._usage else None,
             stop_sequence=stop if stop in self.request.stop else None,
             extra=extra | {"usage": self._usage},

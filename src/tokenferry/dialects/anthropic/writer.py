@@ -3,7 +3,9 @@
 from typing import Final
 
 from tokenferry.dialects.anthropic.common import error_body
-from tokenferry.dialects.wire import HOLE, dumps, present, section, sse, template
+from tokenferry.dialects.anthropic.reader import BLOCK_FIELDS, OURS, REASONS
+from tokenferry.dialects.extras import Unpacker, others
+from tokenferry.dialects.wire import HOLE, dumps, section, sse, template
 from tokenferry.dialects.writer import (
     HeldCall,
     StreamWriter,
@@ -32,24 +34,29 @@ _REASONS: Final = {
     "tool_calls": "tool_use",
     "content_filter": "refusal",
 }
+#: The fields of a message that a stream has in its last delta, and not beside it.
+_IN_DELTA: Final = ("container", "stop_details")
 _TEXT: Final = {"type": "text", "text": ""}
 _THINKING: Final = {"type": "thinking", "thinking": "", "signature": ""}
 
 
-def _event(kind: str, **fields: object) -> bytes:
+def _event(kind: str, /, **fields: object) -> bytes:
     return sse({"type": kind, **fields}, kind)
 
 
 def _ending(done: Done) -> Json:
-    native = extra_fields(done.extra)
-    reason = _REASONS[done.reason]
+    native = section(extra_fields(done.extra), "delta")
+    reason, own = _REASONS[done.reason], native.get("stop_reason")
     if done.reason == "stop" and done.stop_sequence:
         reason = "stop_sequence"
-    elif native.get("stop_reason") in ("model_context_window_exceeded", "pause_turn"):
-        reason = native["stop_reason"]
+    elif isinstance(own, str) and own and own not in (*_REASONS.values(), "stop_sequence"):
+        reason = own if REASONS.get(own, "stop") == done.reason else reason
     sequence = done.stop_sequence if reason == "stop_sequence" else None
-    details = present(stop_details=section(native, "stop_details") or None)
-    return {"stop_reason": reason, "stop_sequence": sequence, **details}
+    return others(native, OURS) | {"stop_reason": reason, "stop_sequence": sequence}
+
+
+def _rest(done: Done) -> Json:
+    return others(section(extra_fields(done.extra), "message"), OURS)
 
 
 def _usage(done: Done) -> Json:
@@ -75,6 +82,9 @@ class MessageWriter(StreamWriter):
         self._open = ""
         self._token = b""
         self._held = HeldCall()
+        self._extras = Unpacker()
+        #: More fields for the next block, if it is of their `type`.
+        self._opening: Json = {}
 
     def _message(self, content: list[Json]) -> Json:
         head = {"id": f"msg_{self.id}", "type": "message", "role": "assistant"}
@@ -106,9 +116,11 @@ class MessageWriter(StreamWriter):
             case ArgumentsDelta(text):
                 return self._token % dumps(text)
             case Extra():
-                return self._write_extra(extra_fields(event))
+                return self._write_extra(self._extras.take(event))
             case Done():
-                ending = _event("message_delta", delta=_ending(event), usage=_usage(event))
+                rest, delta = _rest(event), _ending(event)
+                delta |= {name: rest.pop(name) for name in _IN_DELTA if name in rest} | delta
+                ending = _event("message_delta", delta=delta, usage=_usage(event), **rest)
                 return self._close() + ending + _event("message_stop")
         return b""
 
@@ -116,13 +128,19 @@ class MessageWriter(StreamWriter):
         if citation := section(fields, "citation"):
             out = self._enter(_TEXT, "text_delta", "text")
             return out + self._delta(type="citations_delta", citation=citation)
-        out = self._close()
+        out, self._opening = self._close(), section(fields, "opening")
         if block := section(fields, "block"):
             out += self._begin(block) + _event("content_block_stop", index=self._index)
         return out
 
     def _delta(self, **delta: object) -> bytes:
         return _event("content_block_delta", index=self._index, delta=delta)
+
+    def _opened(self, block: Json) -> Json:
+        more, self._opening = self._opening, {}
+        return (
+            block | others(more, BLOCK_FIELDS) if more.get("type") == block["type"] else dict(block)
+        )
 
     def _begin(self, block: Json) -> bytes:
         self._index += 1
@@ -131,7 +149,7 @@ class MessageWriter(StreamWriter):
     def _enter(self, block: Json, delta: str, field: str) -> bytes:
         if self._open == block["type"]:
             return b""
-        out = self._close() + self._begin(block)
+        out = self._close() + self._begin(self._opened(block))
         self._open, self._token = block["type"], template(self._delta(type=delta, **{field: HOLE}))
         return out
 
@@ -147,28 +165,37 @@ class MessageWriter(StreamWriter):
         texts: list[tuple[Json, list[str]]] = []
         in_text = False
         for block in reply.blocks:
-            extra = extra_fields(block) if block.kind == "extra" else {}
+            extra = self._extras.take(block) if block.kind == "extra" else {}
             citation = section(extra, "citation")
             was_in_text, in_text = in_text, block.kind == "text" or bool(citation)
             if in_text:
                 if not was_in_text:
-                    content.append(dict(_TEXT))
+                    content.append(self._opened(_TEXT))
                     texts.append((content[-1], []))
                 texts[-1][1].append(block.text)
                 if citation:
                     content[-1].setdefault("citations", []).append(citation)
             elif block.kind == "thinking":
                 signature = block.data.decode(errors="replace")
-                content.append(_THINKING | {"thinking": block.text, "signature": signature})
+                content.append(
+                    self._opened(_THINKING) | {"thinking": block.text, "signature": signature}
+                )
             elif block.kind == "call":
                 if (arguments := finished_arguments(block, reply.done)) is not None:
                     call = {"type": "tool_use", "id": block.id, "name": block.name}
-                    content.append(call | {"input": arguments})
+                    content.append(self._opened(call) | {"input": arguments})
             elif foreign := section(extra, "block"):
                 content.append(foreign)
+            else:
+                self._opening = section(extra, "opening")
         for holder, pieces in texts:
             holder["text"] = "".join(pieces)
-        return self._message(content) | _ending(reply.done) | {"usage": _usage(reply.done)}
+        return (
+            self._message(content)
+            | _rest(reply.done)
+            | _ending(reply.done)
+            | {"usage": _usage(reply.done)}
+        )
 
 
 class CountWriter(Writer):

@@ -43,6 +43,8 @@ def write(request: Request) -> Json:
         answers = turn.role == "assistant"
         if parts := _write_model(turn.parts) if answers else _write_user(turn.parts):
             body["contents"].append({"role": "model" if answers else "user", "parts": parts})
+    if any(isinstance(part, File) and part.name for part in request.parts()):
+        request.dropped.append("filename")
     if system:
         body["systemInstruction"] = {"parts": [{"text": system}]}
     if request.tools:

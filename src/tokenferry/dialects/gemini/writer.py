@@ -1,10 +1,12 @@
 """Events written as Gemini's replies: whole, as SSE, or as a JSON array that grows."""
 
+import re
 from typing import Final
 
+from tokenferry.dialects.extras import Unpacker
 from tokenferry.dialects.gemini.common import error_body
-from tokenferry.dialects.gemini.reader import REASONS
-from tokenferry.dialects.wire import HOLE, dumps, present, section, sse, template
+from tokenferry.dialects.gemini.reader import REASONS, beside_candidates, unknown
+from tokenferry.dialects.wire import HOLE, dumps, object_arguments, present, section, sse, template
 from tokenferry.dialects.writer import (
     HeldCall,
     StreamWriter,
@@ -18,7 +20,27 @@ from tokenferry.turn.failure import Failure
 from tokenferry.turn.reply import Reply
 from tokenferry.turn.request import Json, Request
 
+_BROKEN: Final = re.compile(r"(?!FINISH_REASON_UNSPECIFIED)[A-Z][A-Z_]{0,63}")
 _REASONS: Final = {"length": "MAX_TOKENS", "content_filter": "SAFETY"}
+_COUNTS: Final = (
+    "promptTokenCount candidatesTokenCount totalTokenCount cachedContentTokenCount"
+    " thoughtsTokenCount".split()
+)
+
+
+def _reason(own: object, done: Done) -> str:
+    """The engine's own word for the ending, if it means what `done` does."""
+    if isinstance(own, str) and own in REASONS:
+        fits = REASONS[own] == done.reason
+    else:  # the SDKs read a reason in any letter case
+        fits = done.reason == "length" and bool(_BROKEN.fullmatch(str(own)))
+    return str(own) if fits else _REASONS.get(done.reason, "STOP")
+
+
+def _bare(text: str) -> str:
+    """A value of an enum without the quotes of JSON, even if the token limit cut it."""
+    value = (object_arguments(f'{{"":{text}}}') or {}).get("")
+    return value if isinstance(value, str) else text.strip().removeprefix('"')
 
 
 class ContentWriter(StreamWriter):
@@ -32,7 +54,12 @@ class ContentWriter(StreamWriter):
         self._begun = False
         self._token = b""
         self._held = HeldCall()
+        self._extras = Unpacker()
+        #: A signature and other fields, for the next part.
         self._signature: Json = {}
+        self._about: Json = {}
+        #: With `text/x.enum`, the answer so far. It is sent when it is whole.
+        self._enum: list[str] | None = [] if self.options.get("enum") else None
 
     def _frame(self, value: Json) -> bytes:
         comma, self._begun = b",\n" if self._begun else b"", True
@@ -49,10 +76,10 @@ class ContentWriter(StreamWriter):
 
     def _last(self, parts: list[Json], done: Done, candidate: Json) -> Json:
         native, usage = extra_fields(done.extra), done.usage or Usage()
-        candidate = candidate | section(native, "candidate")
-        if REASONS.get(str(candidate.get("finishReason"))) != done.reason:
-            candidate["finishReason"] = _REASONS.get(done.reason, "STOP")
-        counts = present(
+        own = section(native, "candidate")
+        candidate = unknown(candidate | own, "finishReason")
+        candidate["finishReason"] = _reason(own.get("finishReason"), done)
+        counts = unknown(section(native, "usage"), *_COUNTS) | present(
             promptTokenCount=usage.input,
             candidatesTokenCount=max(usage.output - usage.thinking, 0),
             totalTokenCount=usage.input + usage.output,
@@ -60,13 +87,12 @@ class ContentWriter(StreamWriter):
             thoughtsTokenCount=usage.thinking or None,
         )
         feedback = section(native, "promptFeedback") or None
-        return self._chunk(parts, candidate) | present(
-            usageMetadata=counts, promptFeedback=feedback
-        )
+        chunk = self._chunk(parts, candidate) | beside_candidates(section(native, "chunk"))
+        return chunk | present(usageMetadata=counts, promptFeedback=feedback)
 
     def _signed(self, part: Json) -> Json:
-        signature, self._signature = self._signature, {}
-        return part | signature
+        part, self._signature, self._about = self._about | part | self._signature, {}, {}
+        return part
 
     def _parts(self, event: Event) -> list[Json]:
         parts = []
@@ -74,14 +100,23 @@ class ContentWriter(StreamWriter):
             call, arguments = finished
             fields = {"id": call.id, "name": call.name, "args": arguments}
             parts.append(self._signed({"functionCall": fields}))
+        if isinstance(event, Done) and self._enum:
+            parts.append(self._signed({"text": _bare("".join(self._enum))}))
         match event:
+            case TextDelta(text) if self._enum is not None:
+                self._enum.append(text)
             case TextDelta(text):
                 parts.append(self._signed({"text": text}))
             # A client that did not ask for thoughts would take them for the answer.
             case ThinkingDelta(text) if self.options.get("thoughts"):
                 parts.append(self._signed({"text": text, "thought": True}))
-            case Extra() if part := section(extra_fields(event), "part"):
-                parts.append(self._signed(part))
+            case ThinkingDelta():
+                self._about = {}
+            case Extra():
+                fields = self._extras.take(event)
+                self._about = section(fields, "about")
+                if part := section(fields, "part"):
+                    parts.append(self._signed(part))
             case Signature() | Done() if self._signature:
                 parts.append(self._signed({"text": ""}))
         if isinstance(event, Signature):
@@ -98,9 +133,9 @@ class ContentWriter(StreamWriter):
         if isinstance(event, Done):
             return self._end(self._last(parts, event, {}))
         more = section(extra_fields(event), "candidate") if isinstance(event, Extra) else {}
-        more.pop("finishReason", None)
+        more = unknown(more, "finishReason")
         out = self._frame(self._chunk(parts, more)) if parts or more else b""
-        if isinstance(event, TextDelta):  # until another kind of event, nothing is held back
+        if isinstance(event, TextDelta) and self._enum is None:  # nothing is held back for now
             self._token = template(self._frame(self._chunk([{"text": HOLE}])))
         return out
 

@@ -53,6 +53,8 @@ __all__ = [
 ]
 
 _MEANINGFUL: Final = frozenset({"template", "context", "width", "height", "steps"})
+#: Fields that other APIs have a place for only in a message of one role.
+_OWNERS: Final = {"thinking": "assistant", "tool_calls": "assistant", "tool_name": "tool"}
 #: What routing and the guards read, which therefore cannot be left for an engine to judge.
 _CHECKED: Final = ("model", "stream", "options", "messages", "prompt")
 
@@ -188,8 +190,8 @@ def _read_message(request: Request, raw: Json, field: str) -> Message:
             ToolCall(call.id or "", call.function.name, arguments_text(call.function.arguments))
             for call in message.tool_calls or ()
         )
-        if role != "assistant":  # no other API has a place for these
-            request.hints += (f"messages.{n}" for n in ("thinking", "tool_calls") if raw.get(n))
+        misplaced = (name for name, owner in _OWNERS.items() if owner != message.role.lower())
+        request.hints += (f"messages.{name}" for name in misplaced if raw.get(name))
         return Message(role, parts)
     return Message("user", [as_text(raw)])  # for its size and its prefix
 

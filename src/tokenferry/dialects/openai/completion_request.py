@@ -56,6 +56,8 @@ def read(body: Json) -> Request:
 
 
 def write(request: Request) -> Json:
+    if request.thinking:
+        request.dropped.append("thinking")
     # llama-server takes 0 to mean that none are wanted.
     logprobs = None if request.logprobs is None else max(request.logprobs, 1)
     own = present(prompt=request.prompt, suffix=request.suffix or None, logprobs=logprobs)

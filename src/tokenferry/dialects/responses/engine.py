@@ -153,7 +153,9 @@ def _adopt_tools(body: Json, request: Request) -> None:
     if not (request.verbatim and plain):
         request.dropped += (hint for hint in request.hints if hint.startswith("tools."))
         unread = request.cannot_rewrite("tool_choice", "parallel_tool_calls")
-        own: Json = {name: body[name] for name in ("tool_choice", "parallel_tool_calls") if name in body}
+        own: Json = {
+            name: body[name] for name in ("tool_choice", "parallel_tool_calls") if name in body
+        }
         _write_tools(body, request)
         body |= own if unread else {}
 

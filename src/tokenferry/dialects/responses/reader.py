@@ -5,17 +5,37 @@ from typing import Any, Final
 from msgspec import Struct, convert, json
 
 from tokenferry.dialects.engine_errors import read_error
+from tokenferry.dialects.extras import others, packed, small
 from tokenferry.dialects.reader import StoppingReader
 from tokenferry.dialects.responses.request import NAME
-from tokenferry.dialects.wire import present
+from tokenferry.dialects.wire import objects, present, section
 from tokenferry.turn.events import Count, Reason, Signature, Usage
 from tokenferry.turn.failure import Failure, Kind
 from tokenferry.turn.request import Json, Request
+
+#: The fields of a response that the writer fills in, or that it never repeats.
+OURS: Final = frozenset(
+    "id object created_at completed_at status model output error incomplete_details usage store"
+    " background tools instructions previous_response_id conversation".split()
+)
+ITEM_FIELDS: Final = frozenset(
+    "id type status role content summary encrypted_content call_id name namespace arguments"
+    " input".split()
+)
+#: The type of the part that each kind of delta belongs to, and that of its item.
+_DELTAS: Final = {
+    "response.output_text.delta": ("output_text", "message"),
+    "response.refusal.delta": ("refusal", "message"),
+    "response.reasoning_text.delta": ("reasoning_text", "reasoning"),
+    "response.reasoning_summary_text.delta": ("summary_text", "reasoning"),
+}
 
 
 class _Part(Struct):
     text: str | None = None
     refusal: str | None = None
+    annotations: Any = None
+    logprobs: Any = None
 
 
 class _Item(Struct):
@@ -59,6 +79,7 @@ class _Event(Struct, gc=False):
     item_id: str | None = None
     summary_index: int = 0
     logprobs: Any = None
+    annotation: Json | None = None
     item: Json | None = None
     response: _Response | None = None
     error: Any = None
@@ -81,6 +102,10 @@ class ResponseReader(StoppingReader):
         self._last_kind: object = None
         self._any_output = False
         self._refused = False
+        self._own = request.dialect in ("", NAME)
+        #: For each kind of item, the type of part that the writer takes its words to be.
+        self._forms = {"message": "output_text", "reasoning": "summary_text"}
+        self._annotated = False
 
     def read(self, payload: bytes) -> None:
         if payload == b"[DONE]":  # from gateways; it is no part of this API, so it ends nothing
@@ -89,16 +114,15 @@ class ResponseReader(StoppingReader):
         if event.error:
             raise read_error(event.error)
         delta = event.delta if isinstance(event.delta, str) else ""
+        if event.type in _DELTAS:
+            form, kind = _DELTAS[event.type]
+            self._heard(kind)
+            self._say_as(kind, form, delta, event.logprobs)
+            return
         match event.type:
-            case "response.output_text.delta" | "response.refusal.delta":
-                self._refused |= event.type == "response.refusal.delta"
-                if event.logprobs:
-                    self.ride_along({"logprobs": event.logprobs})
-                self._heard("message")
-                self.say(None, delta)
-            case "response.reasoning_text.delta" | "response.reasoning_summary_text.delta":
-                self._heard("reasoning")
-                self.say(delta, None)
+            case "response.output_text.annotation.added" if event.annotation:
+                self._annotated = True
+                self.ride_along({"annotation": event.annotation}, incidental=True)
             case "response.reasoning_summary_part.added" if event.summary_index:
                 self.say("\n\n", None)
             case "response.function_call_arguments.delta" if delta:
@@ -109,12 +133,26 @@ class ResponseReader(StoppingReader):
             case "response.output_item.done" if event.item:
                 self._close(event.item)
             case "response.completed" | "response.incomplete" | "response.failed" if event.response:
-                self._finish(event.response, event.type.removeprefix("response."))
+                fields = json.decode(payload)["response"]
+                self._finish(event.response, event.type.removeprefix("response."), fields)
             case "error":
                 raise read_error(json.decode(payload))
             case "":
                 whole = json.decode(payload, type=_Response)
-                self._finish(whole, whole.status)
+                self._finish(whole, whole.status, json.decode(payload))
+
+    def _say_as(self, kind: str, form: str, text: str, logprobs: object = None) -> None:
+        if form != self._forms[kind] and text:
+            self._forms[kind] = form
+            self._refused |= form == "refusal"
+            if self._own:
+                self.ride_along({"form": form}, incidental=True)
+        if logprobs and (self._own or self.request.logprobs is not None):
+            self.say_logprobs(objects(logprobs))
+        if kind == "message":
+            self.say(None, text)
+        else:
+            self.say(text, None)
 
     def _heard(self, what: object) -> None:
         self._streamed.add(what)
@@ -148,25 +186,49 @@ class ResponseReader(StoppingReader):
         self._any_output = True
         kind = raw.get("type")
         if kind not in ("function_call", "message", "reasoning"):
-            self.ride_along({"item": raw})
+            for fields in packed({"item": raw}):
+                self.ride_along(fields)
             return
         item = convert(raw, _Item)
-        parts = item.content or item.summary or []
-        texts = [part.text or part.refusal or "" for part in parts]
         if kind == "function_call":
             self._end_call(item)
         elif kind in self._streamed:
             self._streamed.remove(kind)
         elif kind == "reasoning":
-            self.say("\n\n".join(texts), None)
+            text = "\n\n".join(part.text or "" for part in item.content or item.summary or ())
+            self._say_as(kind, "reasoning_text" if item.content else "summary_text", text)
         else:
-            self._refused |= any(part.refusal for part in parts)
-            prefill = self.request.prefill  # llama.cpp repeats it here, though not in deltas
-            self.say(None, "".join(texts).removeprefix(prefill.text if prefill else ""))
+            self._say_message(item.content or [])
+        if self._own:
+            self._describe(raw, item)
         if item.encrypted_content:
             self.emit(Signature(NAME, item.encrypted_content.encode()))
 
-    def _finish(self, response: _Response, status: str | None) -> None:
+    def _say_message(self, parts: list[_Part]) -> None:
+        prefill = self.request.prefill  # llama.cpp repeats it here, though not in deltas
+        for index, part in enumerate(parts):
+            text = part.text or part.refusal or ""
+            text = text.removeprefix(prefill.text) if prefill and not index else text
+            self._say_as(
+                "message", "refusal" if part.refusal else "output_text", text, part.logprobs
+            )
+
+    def _describe(self, raw: Json, item: _Item) -> None:
+        """Send what else a finished item holds. Some engines stream no annotations."""
+        for part in () if self._annotated else item.content or ():
+            for annotation in objects(part.annotations):
+                self.ride_along({"annotation": annotation}, incidental=True)
+        self._annotated = False
+        for foreign in objects(raw.get("content")) if raw["type"] == "message" else ():
+            if "text" not in foreign and "refusal" not in foreign:
+                for fields in packed({"part": foreign}):
+                    self.ride_along(fields)
+        # llama.cpp closes an item long after its words, so a call says which one it is.
+        if more := present(**small(others(raw, ITEM_FIELDS))):
+            named = present(type=raw["type"], call_id=item.call_id)
+            self.ride_along({"closing": more | named}, incidental=True)
+
+    def _finish(self, response: _Response, status: str | None, fields: Json) -> None:
         if response.error:
             raise read_error(response.error)
         if status not in ("completed", "incomplete"):
@@ -192,4 +254,10 @@ class ResponseReader(StoppingReader):
             reason = "content_filter"
         elif why or "incomplete" in (status, response.status) or spent:
             reason = "length"
-        self.conclude(reason, usage)
+        extra = {
+            "response": small(others(fields, OURS)),
+            "usage": section(fields, "usage"),
+            "why": why,
+            "completed": status == "completed" and not why and response.status != "incomplete",
+        }
+        self.conclude(reason, usage, extra)

@@ -4,6 +4,8 @@ from typing import Final
 
 from msgspec import Struct
 
+from tokenferry.dialects.extras import Unpacker, others
+from tokenferry.dialects.responses.reader import ITEM_FIELDS, OURS
 from tokenferry.dialects.responses.tools import Original, custom_input
 from tokenferry.dialects.wire import (
     HOLE,
@@ -42,15 +44,34 @@ class _Form(Struct):
     text_field: str
     part_event: str = ""
     position: Json = {}
+    part_type: str = ""
+    holder: str = "content"
 
 
+_FIRST: Final = {"content_index": 0}
 _FORMS: Final = {
-    "message": _Form("msg", "output_text", "text", "content_part", {"content_index": 0}),
+    "message": _Form("msg", "output_text", "text", "content_part", _FIRST, "output_text"),
     "reasoning": _Form(
-        "rs", "reasoning_summary_text", "text", "reasoning_summary_part", {"summary_index": 0}
+        "rs",
+        "reasoning_summary_text",
+        "text",
+        "reasoning_summary_part",
+        {"summary_index": 0},
+        "summary_text",
+        "summary",
     ),
     "function_call": _Form("fc", "function_call_arguments", "arguments"),
     "custom_tool_call": _Form("ctc", "custom_tool_call_input", "input"),
+}
+#: By the type of its part, each form that an engine of this dialect may ask for, and its item.
+_ASKED: Final = {
+    "output_text": ("message", _FORMS["message"]),
+    "refusal": ("message", _Form("msg", "refusal", "refusal", "content_part", _FIRST, "refusal")),
+    "summary_text": ("reasoning", _FORMS["reasoning"]),
+    "reasoning_text": (
+        "reasoning",
+        _Form("rs", "reasoning_text", "text", "content_part", _FIRST, "reasoning_text"),
+    ),
 }
 
 
@@ -79,6 +100,10 @@ class ResponseWriter(StreamWriter):
         self._phase: Json = {}
         self._logprobs: list[Json] = []
         self._logprobs_sent = 0
+        self._forms = dict(_FORMS)
+        self._extras = Unpacker()
+        self._annotations: list[Json] = []
+        self._more_parts: list[Json] = []
 
     def _event(self, kind: str, **fields: object) -> bytes:
         self._sequence += 1
@@ -87,9 +112,9 @@ class ResponseWriter(StreamWriter):
 
     def _place(self) -> Json:
         place = {"item_id": self._item["id"], "output_index": len(self._output)}
-        return place | _FORMS[self._kind].position
+        return place | self._forms[self._kind].position
 
-    def _response(self, status: str, **fields: object) -> Json:
+    def _response(self, status: str, native: Json | None = None, **fields: object) -> Json:
         unfinished = "in_progress" if status == "in_progress" else "incomplete"
         return {
             "id": f"resp_{self.id}",
@@ -106,6 +131,7 @@ class ResponseWriter(StreamWriter):
             "tool_choice": "auto",
             "parallel_tool_calls": True,
             **self.options.get("echo", {}),
+            **others(native or {}, OURS),
             **fields,
         }
 
@@ -140,7 +166,7 @@ class ResponseWriter(StreamWriter):
             case ArgumentsDelta():
                 raise Failure(Kind.ENGINE_ERROR, "the worker sent arguments outside a tool call")
             case Extra():
-                return self._write_extra(extra_fields(event))
+                return self._write_extra(self._extras.take(event))
             case Done():
                 out, response = self._finish(event)
                 return out + self._event(response["status"], response=response)
@@ -148,7 +174,7 @@ class ResponseWriter(StreamWriter):
 
     def _delta(self, text: str) -> bytes:
         self._pieces.append(text)
-        if len(self._logprobs) > self._logprobs_sent and self._kind == "message":
+        if len(self._logprobs) > self._logprobs_sent and self._is_text():
             fresh, self._logprobs_sent = self._logprobs[self._logprobs_sent :], len(self._logprobs)
             return self._event("output_text.delta", **self._place(), delta=text, logprobs=fresh)
         self._sequence += 1
@@ -158,7 +184,25 @@ class ResponseWriter(StreamWriter):
         if "logprobs" in fields:
             self._logprobs += objects(fields["logprobs"])
             return b""
+        if annotation := section(fields, "annotation"):
+            return self._annotate(annotation)
+        if part := section(fields, "part"):
+            out = (
+                b""
+                if self._kind == "message"
+                else self._open("message", role="assistant", content=[])
+            )
+            self._more_parts.append(part)
+            return out
+        if closing := section(fields, "closing"):
+            if all(closing.get(name) == self._item.get(name) for name in ("type", "call_id")):
+                self._item |= others(closing, ITEM_FIELDS)
+            return b""
+        if not fields:
+            return b""
         out = self._close()
+        if asked := _ASKED.get(str(fields.get("form"))):
+            self._forms[asked[0]] = asked[1]
         if isinstance(phase := section(fields, "message").get("phase"), str):
             self._phase = {"phase": phase}
         if item := section(fields, "item"):
@@ -169,15 +213,27 @@ class ResponseWriter(StreamWriter):
             self._output.append(item)
         return out
 
+    def _is_text(self) -> bool:
+        return self._kind == "message" and self._forms["message"].part_type == "output_text"
+
+    def _annotate(self, annotation: Json) -> bytes:
+        if not self._is_text():
+            return b""
+        place = self._place() | {"annotation_index": len(self._annotations)}
+        self._annotations.append(annotation)
+        return self._event("output_text.annotation.added", **place, annotation=annotation)
+
     def _think(self) -> bytes:
         return b"" if self._kind == "reasoning" else self._open("reasoning", summary=[])
 
     def _open(self, kind: str, **fields: object) -> bytes:
-        out, form, index = self._close(), _FORMS[kind], len(self._output)
-        self._kind, self._pieces = kind, []
+        out, form, index = self._close(), self._forms[kind], len(self._output)
+        self._kind, self._pieces, self._annotations, self._more_parts = kind, [], [], []
         self._item = {"id": f"{form.prefix}_{self.id}_{index}", "type": kind, **fields}
         if kind == "message":
             self._item, self._phase = self._item | self._phase, {}
+        if form.part_event:
+            self._item[form.holder] = []
         item = self._item | {"status": "in_progress"}
         out += self._event("output_item.added", output_index=index, item=item)
         if form.part_event:
@@ -185,7 +241,7 @@ class ResponseWriter(StreamWriter):
             out += self._event(f"{form.part_event}.added", **self._place(), part=part)
         name = f"response.{form.text_event}.delta"
         delta = {"type": name, "sequence_number": HOLE, **self._place(), "delta": HOLE}
-        self._token = template(sse(delta | ({"logprobs": []} if kind == "message" else {}), name))
+        self._token = template(sse(delta | ({"logprobs": []} if self._is_text() else {}), name))
         return out
 
     def _text(self) -> str:
@@ -195,28 +251,28 @@ class ResponseWriter(StreamWriter):
         )
 
     def _part(self, text: str, logprobs: list[Json]) -> Json:
-        if self._kind == "reasoning":
-            return {"type": "summary_text", "text": text}
-        return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
+        form = self._forms[self._kind]
+        more = {"annotations": self._annotations, "logprobs": logprobs} if self._is_text() else {}
+        return {"type": form.part_type, form.text_field: text, **more}
 
     def _filled(self, status: str) -> Json:
-        form, text = _FORMS[self._kind], self._text()
+        form, text = self._forms[self._kind], self._text()
         if not form.part_event:
             return self._item | {form.text_field: text, "status": status}
-        holder = "content" if self._kind == "message" else "summary"
-        return self._item | {holder: [self._part(text, self._logprobs)], "status": status}
+        parts = [self._part(text, self._logprobs), *self._more_parts]
+        return self._item | {form.holder: parts, "status": status}
 
     def _close(self, status: str = "completed") -> bytes:
         if not self._kind:
             return b""
-        form, place, text = _FORMS[self._kind], self._place(), self._text()
+        form, place, text = self._forms[self._kind], self._place(), self._text()
         item, out = self._filled(status), b""
         ending: Json = {form.text_field: text}
         if self._kind == "custom_tool_call":
             out += self._event(f"{form.text_event}.delta", **place, delta=text)
         elif self._kind == "function_call":
             ending["name"] = item["name"]
-        elif self._kind == "message":
+        elif self._is_text():
             ending["logprobs"] = self._logprobs
         out += self._event(f"{form.text_event}.done", **place, **ending)
         if form.part_event:
@@ -230,7 +286,11 @@ class ResponseWriter(StreamWriter):
         return out
 
     def _finish(self, done: Done) -> tuple[bytes, Json]:
-        why = _INCOMPLETE.get(done.reason)
+        native, why = extra_fields(done.extra), _INCOMPLETE.get(done.reason)
+        if done.reason == "length" and isinstance(native.get("why"), str):
+            why = native["why"] or why
+        elif native.get("completed") and self._forms["message"].part_type == "refusal":
+            why = None if done.reason == "content_filter" else why  # the refusal says it all
         status = "incomplete" if why else "completed"
         if why and self._kind.endswith("_call"):
             # Codex runs any call whose item is closed, so one that was cut is left open.
@@ -239,14 +299,25 @@ class ResponseWriter(StreamWriter):
         else:
             out = self._close(status)
         usage = done.usage or Usage()
-        counts = {
+        told = section(native, "usage")
+        read, written = (
+            section(told, "input_tokens_details"),
+            section(told, "output_tokens_details"),
+        )
+        counts = told | {
             "input_tokens": usage.input,
-            "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+            "input_tokens_details": {
+                "cache_write_tokens": 0,
+                **read,
+                "cached_tokens": usage.cached,
+            },
             "output_tokens": usage.output,
-            "output_tokens_details": {"reasoning_tokens": usage.thinking},
+            "output_tokens_details": written | {"reasoning_tokens": usage.thinking},
             "total_tokens": usage.input + usage.output,
         }
-        return out, self._response(status, usage=counts, incomplete_details=why and {"reason": why})
+        details = why and {"reason": why}
+        rest = section(native, "response")
+        return out, self._response(status, rest, usage=counts, incomplete_details=details)
 
     def fail(self, failure: Failure) -> bytes:
         error = {"code": _error_code(failure), "message": failure.message}
