@@ -10,13 +10,12 @@ from tests.support.engine import Refuse
 from tests.support.stack import pass_time
 from tests.support.standins import claude, openai_api, openrouter
 from tests.support.standins.model import limit_of
+from tokenferry.worker.settings import ExtraModel
 
 HAIKU = "claude-haiku-4-5"
 
 
 def extra_model(abilities=("generate", "tools"), **more):
-    from tokenferry.worker.settings import ExtraModel
-
     return ExtraModel(abilities=list(abilities), **more)
 
 

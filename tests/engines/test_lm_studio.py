@@ -17,6 +17,13 @@ async def test_it_is_found_though_it_answers_200_on_any_path(stack, persona):
     assert (reply.status_code, (await relay.chat("embed")).is_client_error) == (200, True)
 
 
+async def test_an_unloaded_model_is_not_offered_with_its_trained_context(stack):
+    relay = await stack.relay()
+    engine = await stack.engine("lmstudio-0.4", ["a", "b"], loaded=["a"], context=16384)
+    [offer] = (await stack.worker(relay, engine)).core.offers()
+    assert [(model.name, model.context) for model in offer.models] == [("a", 16384), ("b", 4096)]
+
+
 @clients(FORCED)
 async def test_a_named_tool_is_forced_by_offering_no_other(stack, client):
     relay, engine = await stack.simple("lmstudio-0.4", [Call("f", ['{"x":1}']), End("tool_calls")])

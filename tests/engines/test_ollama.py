@@ -123,3 +123,32 @@ async def test_show_gives_ollamas_own_reply_without_the_hosts_paths(stack, name)
     assert (shown["license"], shown["system"]) == (own["license"], own["system"])
     assert shown["model_info"] == own["model_info"] | {"llama.context_length": 8192}
     assert HOME not in reply.text
+
+
+@clients([CHAT])
+async def test_what_its_v1_routes_ignore_is_answered_and_named(stack, client):
+    relay, engine = await stack.simple("ollama-0.33")
+    answer = await client.ask(relay, n=2, logit_bias={"1": 1})
+    assert (answer.text, answer.dropped) == ("Hello there", {"n", "logit_bias"})
+    assert set(answer.all("choices", "index")) == {0}
+
+    await stack.worker(relay, able := await stack.engine("llama.cpp"))
+    assert (await client.ask(relay, logit_bias={"1": 1})).dropped == set()
+    assert (len(engine.calls), len(able.calls)) == (1, 1)
+
+
+@pytest.mark.parametrize(("tokens", "status"), [(5, 200), (5000, 400)])
+async def test_v1_judges_what_only_it_can_but_cuts_no_prompt(stack, tokens, status):
+    relay, engine = await stack.simple("ollama-0.33")
+    answer = await Client(CHAT).ask(relay, messages=[{"role": "narrator", "content": words(tokens)}])
+    assert (answer.status, engine.persona.cuts) == (status, 0)
+    assert (engine.calls[-1].path == "/v1/chat/completions") == (status == 200)
+
+
+@clients(but=OLLAMA)
+async def test_an_answer_that_outgrew_the_context_is_not_called_whole(stack, client):
+    relay, engine = await stack.relay(), await stack.engine("ollama-0.33", context=256)
+    engine.persona.load({"model": "m"})
+    engine.script = [Say("Hello"), End(input=200, output=100)]
+    await stack.worker(relay, engine)
+    assert (await client.ask(relay)).was_cut_short

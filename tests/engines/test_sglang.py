@@ -36,8 +36,9 @@ async def test_a_cut_answer_says_so(stack, client):
 
 
 @clients()
-async def test_a_begun_answer_is_continued(stack, client):
-    relay, engine = await stack.simple("sglang")
+@pytest.mark.parametrize("kind", ["auto", "openai"])
+async def test_a_begun_answer_is_continued(stack, client, kind):
+    relay, engine = await stack.simple("sglang", worker={"kind": kind})
     answer = await client.ask(relay, **saying(client.dialect, "Hi", "Well,"))
     assert (answer.text, answer.dropped) == ("Hello there", set())
     assert engine.calls[-1].body["continue_final_message"] is True

@@ -68,7 +68,9 @@ class Asking:
                 continue
             if outgoing.fingerprint not in self._tried:
                 self._form |= remedy.changes
-                self._to_remember |= remedy.changes if remedy.lasting else {}
+                # A refusal of a malformed request may quote it, and says nothing about others.
+                if remedy.lasting and not outgoing.reader.request.objections:
+                    self._to_remember |= remedy.changes
                 self._to_remember.pop(LIMIT, None)
                 return outgoing
         raise self._reason if self._reason and isinstance(failure, NoSuchRoute) else failure

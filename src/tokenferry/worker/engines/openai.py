@@ -91,6 +91,8 @@ class OpenAiCompatible(Engine):
         responses.RESPONSES,
         anthropic.MESSAGES,
     )
+    #: It is vLLM or SGLang, whatever `--kind` says. They continue a prefill only when told to.
+    _needs_continue_flag = False
 
     async def entries(self) -> list[Entry] | None:
         # A URL such as …/v1beta/openai is itself the root. One that ends in /api has lost that.
@@ -98,7 +100,9 @@ class OpenAiCompatible(Engine):
         for root in dict.fromkeys(roots):
             if (listed := await self.endpoint.ask(f"{root}/models", _EITHER_LIST)) is not None:
                 self.root = root
-                return listed.data if isinstance(listed, _List) else list(listed)
+                entries: list[Entry] = listed.data if isinstance(listed, _List) else listed
+                self._needs_continue_flag |= any(e.owned_by in ("vllm", "sglang") for e in entries)
+                return entries
         return None
 
     async def discover(self) -> Discovery | None:
@@ -152,6 +156,10 @@ class OpenAiCompatible(Engine):
             ):
                 reason = "the worker's owner has not set --allow-host-options"
                 raise uncarried("chat_template", reason)
+        if self._needs_continue_flag and dialect is openai.CHAT and request.prefill:
+            declined = body.get("continue_final_message") is False or body.get("add_generation_prompt")
+            if not declined:
+                body |= {"continue_final_message": True, "add_generation_prompt": False}
 
 
 class Responses(OpenAiCompatible):

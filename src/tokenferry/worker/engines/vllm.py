@@ -44,6 +44,7 @@ class Vllm(OpenAiCompatible):
     known_form = {form.respell("repeat_penalty"): 1, form.MOST_STOPS: 4}
     default_slots = 64  # it batches continuously, and does not tell its own limit
     chat_routes = (openai.CHAT,)
+    _needs_continue_flag = True
     #: What its model list gives as each model's owner.
     owner: ClassVar[str] = "vllm"
 
@@ -87,11 +88,6 @@ class Vllm(OpenAiCompatible):
             switch_thinking(body, request)
             for message in objects(body["messages"]):  # the field's name differs between releases
                 message |= present(reasoning=message.get("reasoning_content"))
-            declined = body.get("continue_final_message") is False or body.get(
-                "add_generation_prompt"
-            )
-            if request.prefill and (request.must_continue or not declined):
-                body |= {"continue_final_message": True, "add_generation_prompt": False}
 
     async def count(self, request: Request) -> int | None:
         body: Json = {"model": request.model, "prompt": request.prompt}
