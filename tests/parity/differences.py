@@ -44,6 +44,8 @@ def host(trial: Trial) -> None:
         for each in (trial.expected, trial.got):  # its FROM line holds the path
             each.pop("modelfile", None)
             each.pop("details.parent_model", None)
+            # Ollama lists them in any order.
+            each["parameters"] = "\n".join(sorted((each.get("parameters") or "").split("\n")))
         for path, trained in trial.expected.items():
             if path.endswith(".context_length"):
                 trial.expected[path] = min(trained, CONTEXT)
@@ -64,6 +66,8 @@ def honoured(trial: Trial) -> None:
         return
     if limit := trial.sent.get("max_completion_tokens"):
         trial.ask_instead(max_tokens=limit)
+    if trial.sent.get("response_format", {"type": "text"}) not in (None, {"type": "text"}):
+        trial.ask_instead(reasoning_effort="none")  # or a format waits for a thought to end
     choice = trial.sent.get("tool_choice", "auto")
     if choice == "none":
         trial.ask_instead(tools=OMIT, tool_choice=OMIT)
@@ -120,7 +124,11 @@ def refusal(trial: Trial) -> None:
 
 
 def raw_text(trial: Trial) -> None:
-    if (trial.engine, trial.path) != ("ollama", TEXT) or trial.refusal:
+    if (
+        (trial.engine, trial.path) != ("ollama", TEXT)
+        or trial.refusal
+        or not trial.sent.get("prompt")
+    ):
         return
     body = trial.asked
     same = ("temperature", "top_p", "seed", "stop", "frequency_penalty", "presence_penalty")
@@ -175,7 +183,7 @@ def _defined_by_the_api(trial: Trial) -> dict[str, object]:
     kind = {CHAT: "chat.completion", TEXT: "text_completion", RESPONSES: "response"}.get(trial.path)
     added: dict[str, object] = {
         r"id|output\.\d+\.id|.*\.tool_calls\.\d+\.id": "<id>",
-        r"created|created_at|completed_at": "<time>",
+        r"created|created_at|completed_at|\w+_duration": "<time>",
         r"object": "chat.completion.chunk"
         if trial.path == CHAT and trial.sent.get("stream")
         else kind,

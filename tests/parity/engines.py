@@ -47,17 +47,43 @@ def _digest(layers: int) -> str:
     return hashlib.sha256(inputs.encode()).hexdigest()[:12]
 
 
-def _folder(layers: int = 30) -> Path:
-    """SmolLM2 for the engines that read Hugging Face's format. Two of them name it by this path."""
+def _write_model(folder: Path, layers: int) -> None:
+    for name, data in cut_model(CONTEXT, layers).items():
+        (folder / name).write_bytes(data)
+    _update(folder / "tokenizer_config.json", chat_template=TEMPLATE.read_text())
+
+
+def _update(file: Path, **changes: object) -> None:
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | changes))
+
+
+def _whole_model() -> Path:
+    return cached(f"smol-{_digest(30)}", lambda folder: _write_model(folder, 30))
+
+
+def _narrow_model() -> Path:
+    """The quick model with one attention head of its nine, since MLX is very slow on a CPU."""
 
     def build(folder: Path) -> None:
-        for name, data in cut_model(CONTEXT, layers).items():
-            (folder / name).write_bytes(data)
-        settings = folder / "tokenizer_config.json"
-        template = {"chat_template": TEMPLATE.read_text()}
-        settings.write_text(json.dumps(json.loads(settings.read_bytes()) | template))
+        import mlx.core as mx
 
-    return cached(f"smol-{_digest(layers)}", build).resolve()
+        _write_model(folder, QUICK_LAYERS)
+        sizes = {576: 64, 192: 64, 1536: 128}  # of the hidden state, of keys, of the MLP
+        whole = mx.load(str(folder / "model.safetensors"))
+        # With the embeddings as its head, it would only repeat the last token. Reversed, they
+        # give varied words.
+        whole["lm_head.weight"] = whole["model.embed_tokens.weight"][:, ::-1]
+        weights = {
+            name: each[tuple(slice(sizes.get(size)) for size in each.shape)].astype(mx.float32)
+            for name, each in whole.items()
+        }
+        mx.eval(weights)  # read them all before their file is replaced
+        mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "pt"})
+        heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "tie_word_embeddings": False}
+        _update(folder / "config.json", hidden_size=64, intermediate_size=128, **heads)
+
+    # Its engines name it by this path.
+    return cached(f"narrow-{_digest(QUICK_LAYERS)}", build).resolve()
 
 
 def _quick_gguf() -> Path:
@@ -82,8 +108,8 @@ def _post(server: Server, path: str, **body: object) -> httpx2.Response:
 def _ollama() -> Iterator[list[str]]:
     with ollama_server() as server:
         add_long_model(server, "quick", CONTEXT, QUICK_LAYERS)
-        short = {"from": "smol-open", "parameters": {"num_ctx": CONTEXT}}
-        _post(server, "/api/create", model="smol", **short)
+        recipe = {"from": "smol", "template": TEMPLATE.with_suffix(".gotmpl").read_text()}
+        _post(server, "/api/create", model="smol", parameters={"num_ctx": CONTEXT}, **recipe)
         yield [server.url]
 
 
@@ -115,7 +141,7 @@ def _vllm() -> AbstractContextManager[list[str]]:
         " --no-enable-prefix-caching --enable-auto-tool-choice --tool-call-parser hermes"
     )
     return _python_server(
-        [python_engine("vllm"), "serve", _folder(), *flags.split()],
+        [python_engine("vllm"), "serve", _whole_model(), *flags.split()],
         PYTHONPATH=str(Path(__file__).parents[2]),
         CUDA_VISIBLE_DEVICES="",
         VLLM_TARGET_DEVICE="cpu",
@@ -125,13 +151,13 @@ def _vllm() -> AbstractContextManager[list[str]]:
 
 
 def _mlx() -> AbstractContextManager[list[str]]:
-    flags = ["--model", _folder(QUICK_LAYERS), "--prompt-cache-size", "0"]
+    flags = ["--model", _narrow_model(), "--prompt-cache-size", "0", "--max-tokens", "8"]
     return _python_server([sys.executable, "-m", "mlx_lm", "server", *flags])
 
 
 def _transformers() -> AbstractContextManager[list[str]]:
     flags = ["--device", "cpu", "--dtype", "float32"]
-    return _python_server([python_engine("transformers"), "serve", _folder(QUICK_LAYERS), *flags])
+    return _python_server([python_engine("transformers"), "serve", _narrow_model(), *flags])
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from tests.parity.cases.kit import (
     FIVE_STOPS,
-    HUGE,
+    HUGE_LIMIT,
     LIMIT,
     OMIT,
     PROMPT,
@@ -22,7 +22,7 @@ BOTH_WAYS = {
     "split-character": {"prompt": "🌍🌍🌍🌍", "max_tokens": 5},
     "five-stops": {"stop": FIVE_STOPS},
     "no-limit": {"max_tokens": OMIT, "stop": FIVE_STOPS},
-    "huge-limit": {"max_tokens": HUGE, "stop": FIVE_STOPS},
+    "huge-limit": HUGE_LIMIT,
     "echo": {"echo": True},
     "logprobs": {"logprobs": 2},
     "n": {"n": 2},

@@ -66,9 +66,11 @@ UNICODE = "Répète: 你好 🌍 שלום\u2028e\u0301"
 HALF_AN_EMOJI = "build ok \ud83d [cut]"
 MENDED_EMOJI = "build ok \ufffd [cut]"
 TOO_LONG = "word " * 700
-#: Five stops, one more than OpenAI allows. They soon end any answer, sense or nonsense.
+#: Five stops, one more than OpenAI allows. They soon end an answer, be it sense or nonsense.
 FIVE_STOPS = ["a", "i", "o", "u", " "]
 HUGE = 100_000
+#: mlx_lm.server stops only at whole tokens. Its model soon writes one of the last two.
+HUGE_LIMIT = {"max_tokens": HUGE, "stop": [*FIVE_STOPS, "ality", "essors"]}
 #: A PNG of one pixel.
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 

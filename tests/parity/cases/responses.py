@@ -50,7 +50,8 @@ BOTH_WAYS = {
     "natural-end": ENDING | {"max_output_tokens": 16},
     "instructions": {"instructions": "Be brief."},
     "unicode": {"input": UNICODE},
-    "json-schema": {
+    "json-schema": SENSIBLE
+    | {
         "text": {"format": {"type": "json_schema", "name": "answer", "schema": CITY}},
         "max_output_tokens": 16,
     },
@@ -89,7 +90,7 @@ WHOLE_ONLY = {
     },
     "no-limit": ENDING | {"max_output_tokens": OMIT},
     "huge-limit": ENDING | {"max_output_tokens": HUGE},
-    "json-mode": {"text": {"format": {"type": "json_object"}}},
+    "json-mode": SENSIBLE | {"text": {"format": {"type": "json_object"}}},
     "settings": {"top_p": 0.5, "metadata": {"run": "1"}, "user": "ada", "truncation": "disabled"},
     "logprobs": {"include": ["message.output_text.logprobs"], "top_logprobs": 1},
     "unknown-field": {"x_trace": 1},
