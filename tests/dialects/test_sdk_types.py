@@ -57,6 +57,8 @@ NO_MEANING = {
     r"^messages\.(assistant|system)|^input\.configuration_update": "it is empty",
     r"json_schema\.(json_schema|name|strict)": "other APIs name none, and enforce all",
     r"source\.base64\.media_type": "an image's bytes decide its type",
+    r"function_response\.name": "the call says it too",
+    r"thought": "alone it marks nothing; test_requests.py has it with a text",
     r"allowed_tools\.(allowed_tools|tools)": "the SDK gives its entries no type",
 }
 #: What the worker sees to, outside the body that an engine's dialect writes.
@@ -78,6 +80,7 @@ WALKER = Walker(
         (google.GenerateContentConfig, "response_schema"): google.Schema,
         (google.GenerateContentConfig, "speech_config"): google.SpeechConfig,
         (google.GenerateContentConfig, "response_mime_type"): Literal["application/json"],
+        (google.GenerateContentConfig, "top_k"): int,
         (google.Content, "role"): None,
         (ollama_types.ChatRequest, "messages"): list[ollama_types.Message],
         (ollama_types.Message, "role"): Literal["assistant", "user", "system", "tool"],
@@ -91,6 +94,7 @@ WALKER = Walker(
         "FunctionDeclaration": {"name": "x"},
         "Function": {"name": "x"},
         "ToolChoiceAllowedParam": {"tools": [{"type": "function", "name": "x"}]},
+        "Schema": {"properties": {"a": {}, "x": {}}},
         "JSONSchema": {"schema": {"type": "object"}},
     },
 )
