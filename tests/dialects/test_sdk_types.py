@@ -75,7 +75,7 @@ WALKER = Walker(
             for name in "http_options should_return_http_response automatic_function_calling"
             " automatic_continuation".split()
         ),
-        (google.GenerateContentConfig, "system_instruction"): google.Content,
+        (google.GenerateContentConfig, "system_instruction"): str,  # parts are walked in turns
         (google.GenerateContentConfig, "tools"): list[google.Tool],
         (google.GenerateContentConfig, "response_schema"): google.Schema,
         (google.GenerateContentConfig, "speech_config"): google.SpeechConfig,

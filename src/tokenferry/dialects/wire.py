@@ -1,11 +1,10 @@
 """JSON as it arrives and leaves, shared by every dialect."""
 
 import codecs
-import contextlib
 import hashlib
 import re
 import struct
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Mapping
 from functools import cache
 from typing import Annotated, Any, Final, TypeVar, get_args, get_type_hints
 
@@ -140,17 +139,27 @@ def loosely_shaped(
             value = {key: each for key, each in value.items() if key != name}
 
 
-@contextlib.contextmanager
-def left_to_the_engine(request: Request, value: object = None) -> Iterator[None]:
-    """Make an objection of a `Failure` in reading `value`, which is then searched for URLs."""
-    try:
-        yield
-    except Failure as failure:
-        if failure.kind is not Kind.BAD_REQUEST:
-            raise
-        request.object_to(failure)
-        if _points_elsewhere(value):
-            request.fetches.append(failure.field or "the request")
+class left_to_the_engine:
+    """Make an objection of a `Failure` in reading `value`, which is then searched for URLs.
+
+    It surrounds each part of each message, and a generator would cost four times as much.
+    """
+
+    __slots__ = ("_request", "_value")
+
+    def __init__(self, request: Request, value: object = None) -> None:
+        self._request, self._value = request, value
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not (isinstance(error, Failure) and error.kind is Kind.BAD_REQUEST):
+            return False
+        self._request.object_to(error)
+        if _points_elsewhere(self._value):
+            self._request.fetches.append(error.field or "the request")
+        return True
 
 
 def note_objections(
@@ -175,11 +184,12 @@ def limit_tokens(request: Request, limit: int | None, field: str) -> None:
 
 
 @cache
-def _layout(shape: type[Struct]) -> dict[str, type[Struct] | None]:
-    """Each field's name on the wire, with the shape of the objects in it, if they have one."""
+def _layout(shape: type[Struct]) -> tuple[frozenset[str], dict[str, type[Struct]]]:
+    """By their names on the wire: the fields without a shape of their own, and those with one."""
     hints = get_type_hints(shape)
     names = zip(shape.__struct_encode_fields__, shape.__struct_fields__, strict=True)
-    return {wire: _shape_in(hints[own]) for wire, own in names}
+    nested = {wire: inner for wire, own in names if (inner := _shape_in(hints[own]))}
+    return frozenset(shape.__struct_encode_fields__).difference(nested), nested
 
 
 def _shape_in(hint: Any) -> type[Struct] | None:
@@ -199,16 +209,19 @@ def sort_unread(
 
     Those that are `meaningful` change the answer, so only the client's own dialect will do.
     """
-    layout = _layout(shape)
+    flat, nested = _layout(shape)
+    if flat.issuperset(body):
+        return
     for name, value in body.items():
-        if name not in layout:
-            if name in meaningful:
-                request.native_only += [prefix + name] if value else []
-            elif value or type(value) in (int, float):
-                request.hints.append(prefix + name)
-        elif inner := layout[name]:
+        if name in flat:
+            continue
+        if inner := nested.get(name):
             for each in [value] if type(value) is dict else objects(value):
                 sort_unread(request, each, inner, (), f"{prefix}{name}.")
+        elif name in meaningful:
+            request.native_only += [prefix + name] if value else []
+        elif value or type(value) in (int, float):
+            request.hints.append(prefix + name)
 
 
 def read_as(request: Request, value: Any, shape: type[S], field: str, prefix: str = "") -> S:

@@ -201,6 +201,11 @@ def read_count(body: Json) -> Request:
 
 
 def _read_tools(request: Request, body: Json) -> None:
+    if (
+        not any(hint.endswith((*TOOL_CHANGES, "tool_changes")) for hint in request.hints)
+        and not request.objections
+    ):
+        body = body | {"messages": []}  # they have been read, and change no tools
     request.dropped += (f"tools.{t['type']}" for _, t in declared_tools(body) if is_hosted(t))
     for field, raw in current_tools(body):
         with left_to_the_engine(request, raw):
@@ -304,12 +309,14 @@ def _read_nested(request: Request, content: object, field: str) -> list[Content]
 
 
 def _read_plain(request: Request, block: _Block, raw: Json, field: str) -> list[Content]:
+    if block.type == "text":
+        return [Text(block.text)]
     heading = [Text(text) for text in (block.title, block.context) if text]
+    if block.tool_changes:
+        request.hints.append("compaction.tool_changes")
     if block.type == "document":
         note_fetches(request, field, section(raw, "source"), ("data", "content"))
     match block.type, block.source:
-        case "text", _:
-            return [Text(block.text)]
         case "image", _Source(type="base64" | "url") as source:
             given = source.url if source.type == "url" else source.data
             image = read_image(given or "", f"{field}.source", source.media_type)
@@ -328,7 +335,6 @@ def _read_plain(request: Request, block: _Block, raw: Json, field: str) -> list[
         case "tool_reference", _:  # how Claude Code's tool search answers
             return [Text(f"The tool {block.tool_name} is available.")]
         case "compaction", _:
-            request.hints += ["compaction.tool_changes"] if block.tool_changes else []
             return [Text(block.content)] if isinstance(block.content, str) else []
     return [unknown_part(request, field, raw)]
 

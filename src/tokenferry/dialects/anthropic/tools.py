@@ -20,7 +20,8 @@ def tool_changes(body: Json) -> Iterator[tuple[str, Json]]:
     """Each block that adds or removes a tool, after the field of its message."""
     for index, message in enumerate(body["messages"]):
         for block in objects(message.get("content")):
-            for change in objects(block["tool_changes"]) if "tool_changes" in block else (block,):
+            summed_up = block.get("type") == "compaction"
+            for change in objects(block.get("tool_changes")) if summed_up else (block,):
                 if change.get("type") in TOOL_CHANGES:
                     yield f"messages[{index}]", change
 

@@ -9,7 +9,7 @@ from tokenferry.dialects.extras import others, packed, small
 from tokenferry.dialects.reader import StoppingReader
 from tokenferry.dialects.responses.request import NAME
 from tokenferry.dialects.wire import objects, present, section
-from tokenferry.turn.events import Count, Reason, Signature, Usage
+from tokenferry.turn.events import Count, Reason, Signature, TextDelta, Usage
 from tokenferry.turn.failure import Failure, Kind
 from tokenferry.turn.request import Json, Request
 
@@ -114,10 +114,13 @@ class ResponseReader(StoppingReader):
         if event.error:
             raise read_error(event.error)
         delta = event.delta if isinstance(event.delta, str) else ""
-        if event.type in _DELTAS:
-            form, kind = _DELTAS[event.type]
+        if known := _DELTAS.get(event.type):
+            form, kind = known
             self._heard(kind)
-            self._say_as(kind, form, delta, event.logprobs)
+            if delta and form == self._forms["message"] and not event.logprobs:
+                self.emit(TextDelta(delta))
+            else:
+                self._say_as(kind, form, delta, event.logprobs)
             return
         match event.type:
             case "response.output_text.annotation.added" if event.annotation:
