@@ -140,7 +140,9 @@ async def test_what_its_v1_routes_ignore_is_answered_and_named(stack, client):
 @pytest.mark.parametrize(("tokens", "status"), [(5, 200), (5000, 400)])
 async def test_v1_judges_what_only_it_can_but_cuts_no_prompt(stack, tokens, status):
     relay, engine = await stack.simple("ollama-0.33")
-    answer = await Client(CHAT).ask(relay, messages=[{"role": "narrator", "content": words(tokens)}])
+    answer = await Client(CHAT).ask(
+        relay, messages=[{"role": "narrator", "content": words(tokens)}]
+    )
     assert (answer.status, engine.persona.cuts) == (status, 0)
     assert (engine.calls[-1].path == "/v1/chat/completions") == (status == 200)
 

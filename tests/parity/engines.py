@@ -16,6 +16,8 @@ from pathlib import Path
 
 import httpx2
 
+from tests.parity.cases import CASES
+from tests.parity.cases.kit import Case, Json
 from tests.support.programs import cached, python_engine
 from tests.support.real import (
     SOURCES,
@@ -81,9 +83,14 @@ def _narrow_model() -> Path:
         mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "pt"})
         heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "tie_word_embeddings": False}
         _update(folder / "config.json", hidden_size=64, intermediate_size=128, **heads)
+        # It would never end a turn, but "ality" is the fifth token of its usual answer.
+        vocabulary = json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
+        ends = [vocabulary[token] for token in ("<|im_end|>", "ality")]
+        for name in ("config.json", "generation_config.json"):
+            _update(folder / name, eos_token_id=ends)
 
     # Its engines name it by this path.
-    return cached(f"narrow-{_digest(QUICK_LAYERS)}", build).resolve()
+    return cached(f"one-head-{_digest(QUICK_LAYERS)}", build).resolve()
 
 
 def _quick_gguf() -> Path:
@@ -165,6 +172,15 @@ class Engine:
     #: Gives the address of each of its servers.
     start: Callable[[], AbstractContextManager[list[str]]]
     paths: tuple[str, ...]
+    #: Tells the requests after which it answers no others.
+    dies_of: Callable[[Json], bool] = lambda body: False
+
+    def cases(self) -> list[Case]:
+        return [case for case in CASES if case.path in self.paths and not self.dies_of(case.body)]
+
+
+def _prompt_is_a_list(body: Json) -> bool:
+    return isinstance(body.get("prompt"), list)
 
 
 _OPENAI = ("/v1/chat/completions", "/v1/completions")
@@ -174,7 +190,7 @@ ENGINES = {
     "ollama": Engine(_ollama, (*_OPENAI, *_NEWER, "/v1/embeddings", *_NATIVE)),
     "llamacpp": Engine(_llama_servers, (*_OPENAI, *_NEWER, "/v1/embeddings", "/v1/rerank")),
     "vllm": Engine(_vllm, (*_OPENAI, *_NEWER)),
-    "mlx": Engine(_mlx, _OPENAI),
+    "mlx": Engine(_mlx, _OPENAI, dies_of=_prompt_is_a_list),
     "transformers": Engine(_transformers, (*_OPENAI, "/v1/responses")),
 }
 

@@ -15,20 +15,27 @@ class Site:
         self._relay = stack.relay()
         for url in urls:
             stack.worker(self._relay, SimpleNamespace(url=url))
-        #: Which server has each model.
-        self._urls = {
-            entry["id"].removesuffix(":latest"): url
+        #: For each model's name on the relay, its server and its name there.
+        self._models = {
+            name.removesuffix(":latest"): (url, name.removesuffix(":latest"))
             for url in urls
-            for entry in http.get(f"{url}/v1/models").json()["data"]
+            for name in self._listed(url)
         }
+        if len(self._models) == 1:  # its name may be a path, which the relay does not show
+            [name], [own] = self._listed(self._relay.url), self._models.values()
+            self._models = {name: own}
+
+    def _listed(self, url: str) -> list[str]:
+        return [entry["id"] for entry in self._http.get(f"{url}/v1/models").json()["data"]]
 
     def model(self, wanted: str) -> str:
         """An engine with one model uses it for every case."""
-        return next(iter(self._urls)) if len(self._urls) == 1 else wanted
+        return next(iter(self._models)) if len(self._models) == 1 else wanted
 
     def direct(self, path: str, body: Json) -> Answer:
         self._forget(body["model"])
-        return ask(self._http, self._urls[body["model"] or body["name"]], path, body)
+        url, name = self._models[body["model"] or body["name"]]
+        return ask(self._http, url, path, body | {"model": body["model"] and name})
 
     def relayed(self, path: str, body: Json) -> Answer:
         self._forget(body["model"])
@@ -38,5 +45,5 @@ class Site:
         """Ollama's prompt cache cannot be turned off, but it holds only the last prompt."""
         if self.engine == "ollama" and model in ("quick", "smol"):
             other = {"model": model, "prompt": "~", "raw": True, "options": {"num_predict": 1}}
-            answer = ask(self._http, self._urls[model], "/api/generate", other)
+            answer = ask(self._http, self._models[model][0], "/api/generate", other)
             assert not answer.refused, answer

@@ -8,7 +8,6 @@ import httpx2
 import pytest
 
 from tests.clients.background import background
-from tests.parity.cases import CASES
 from tests.parity.differences import DIFFERENCES
 from tests.parity.engines import ENGINES
 from tests.parity.sites import Site
@@ -22,7 +21,7 @@ SAMPLE = 24
 
 def chosen():
     for name, engine in ENGINES.items():
-        cases = [case for case in CASES if case.path in engine.paths]
+        cases = engine.cases()
         if os.environ.get("PARITY") != "all":
             cases = random.Random(name).sample(cases, SAMPLE)
         for case in cases:

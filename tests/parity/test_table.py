@@ -21,8 +21,7 @@ def test_each_difference_stands_in_the_docs(difference):
 
 @pytest.mark.parametrize("name", ENGINES)
 def test_each_engine_gets_150_different_requests(name):
-    paths = ENGINES[name].paths
-    assert len({(case.path, str(case.body)) for case in CASES if case.path in paths}) >= 150
+    assert len({(case.path, str(case.body)) for case in ENGINES[name].cases()}) >= 150
 
 
 def test_a_name_selects_one_case():

@@ -66,11 +66,12 @@ UNICODE = "Répète: 你好 🌍 שלום\u2028e\u0301"
 HALF_AN_EMOJI = "build ok \ud83d [cut]"
 MENDED_EMOJI = "build ok \ufffd [cut]"
 TOO_LONG = "word " * 700
-#: Five stops, one more than OpenAI allows. They soon end an answer, be it sense or nonsense.
-FIVE_STOPS = ["a", "i", "o", "u", " "]
+#: These soon end an answer, be it sense or nonsense. mlx_lm.server stops only at whole tokens,
+#: and the last is one that its model writes.
+STOPS = ["a", "o", " ", "essors"]
+#: One more than OpenAI and vLLM allow.
+FIVE_STOPS = {"stop": [*STOPS, "###"], "plainly": {"stop": STOPS}}
 HUGE = 100_000
-#: mlx_lm.server stops only at whole tokens. Its model soon writes one of the last two.
-HUGE_LIMIT = {"max_tokens": HUGE, "stop": [*FIVE_STOPS, "ality", "essors"]}
 #: A PNG of one pixel.
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 

@@ -4,13 +4,13 @@ from tests.parity.cases.kit import (
     ASKED,
     CALL_LIMIT,
     CITY,
-    FIVE_STOPS,
     HUGE,
     LIMIT,
     OMIT,
     PROMPT,
     QUESTION,
     SENSIBLE,
+    STOPS,
     TERSE,
     TOO_LONG,
     UNICODE,
@@ -52,7 +52,7 @@ BOTH_WAYS = {
         "tools": TOOLS,
         "metadata": {"user_id": "ada"},
         "max_tokens": HUGE,
-        "stop_sequences": FIVE_STOPS,
+        "stop_sequences": STOPS,
     },
     "too-long": {"messages": [user(TOO_LONG)]},
 }
@@ -73,7 +73,7 @@ WHOLE_ONLY = {
     "tool-failed": {"messages": [ASKED, call("t1"), result("t1", [text("No")], is_error=True)]},
     "tool-named": CALLING | {"tool_choice": {"type": "tool", "name": "weather"}},
     "unknown-field": {"x_trace": 1},
-    "no-limit": {"max_tokens": OMIT, "stop_sequences": FIVE_STOPS, "plainly": {"max_tokens": 16}},
+    "no-limit": {"max_tokens": OMIT, "stop_sequences": STOPS, "plainly": {"max_tokens": 16}},
 }
 
 CASES = [

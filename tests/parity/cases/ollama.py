@@ -4,7 +4,6 @@ from tests.parity.cases.kit import (
     ASKED,
     CALL_LIMIT,
     CITY,
-    FIVE_STOPS,
     HALF_AN_EMOJI,
     LIMIT,
     OMIT,
@@ -12,6 +11,7 @@ from tests.parity.cases.kit import (
     PROMPT,
     QUESTION,
     SENSIBLE,
+    STOPS,
     TERSE,
     TOO_LONG,
     UNICODE,
@@ -41,7 +41,7 @@ CHAT = {"messages": [ASKED], "stream": False, **options()}
 CHAT_BOTH_WAYS = {
     "plain": {},
     "natural-end": SENSIBLE | {"messages": TERSE, **options(num_predict=10)},
-    "five-stops": options(num_predict=-1, stop=FIVE_STOPS),
+    "stops": options(num_predict=-1, stop=STOPS),
     "logprobs": {"logprobs": True, "top_logprobs": 2},
     "schema": {"format": CITY, "think": False, **options(num_predict=10)},
     "tool-called": SENSIBLE

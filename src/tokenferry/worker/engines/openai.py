@@ -157,7 +157,9 @@ class OpenAiCompatible(Engine):
                 reason = "the worker's owner has not set --allow-host-options"
                 raise uncarried("chat_template", reason)
         if self._needs_continue_flag and dialect is openai.CHAT and request.prefill:
-            declined = body.get("continue_final_message") is False or body.get("add_generation_prompt")
+            declined = body.get("continue_final_message") is False or body.get(
+                "add_generation_prompt"
+            )
             if not declined:
                 body |= {"continue_final_message": True, "add_generation_prompt": False}
 
