@@ -1,14 +1,31 @@
 import pytest
-import trio.testing
+import trio.testing  # noqa: F401  (tests reach it as an attribute of trio)
 from hypothesis import settings
+from werkzeug.routing import Rule
 
+from tests.support.clocks import SteadyClock, stay_clear_of_midnight
 from tests.support.stack import Stack
 from tests.support.valkey import running_valkey
 
-pytest_plugins = ["tests.support.real"]
+pytest_plugins = ["tests.support.fast", "tests.support.parallel", "tests.support.real"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+_compile_builder = Rule._compile_builder
+_builders = {}
+
+
+def _compile_builder_once(rule, append_unknown=True):
+    """Werkzeug compiles two functions per route for each new app, which is half a relay's start."""
+    key = rule.rule, rule.subdomain, rule.host, repr(rule.defaults), append_unknown
+    if key not in _builders:
+        _builders[key] = _compile_builder(rule, append_unknown)
+    return _builders[key]
+
+
+Rule._compile_builder = _compile_builder_once
 
 
 @pytest.fixture
@@ -18,8 +35,13 @@ def stack(nursery, tmp_path):
 
 @pytest.fixture
 def clock():
-    """Runs at the real pace, for the sockets' sake, and jumps over the waits."""
-    return trio.testing.MockClock(rate=1)
+    return SteadyClock()
+
+
+@pytest.fixture
+def one_utc_day():
+    """For a test that counts on a daily quota or a day's usage."""
+    stay_clear_of_midnight()
 
 
 @pytest.fixture

@@ -44,6 +44,7 @@ def examples(rule):
         )
 
 
+@pytest.mark.slow
 async def test_every_route_but_the_public_ones_refuses_every_wrong_key(stack):
     relay = await stack.relay(open=False, max_failed_keys=10**6)
     roles = ("client", "worker", "admin")

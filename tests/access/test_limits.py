@@ -27,6 +27,7 @@ PROMPT = measure(Request(messages=[Message("user", [Text("hi")])])).tokens
         ({"tokens_per_day": 31 * (PROMPT + 10)}, 31),
     ],
 )
+@pytest.mark.slow
 async def test_limits_hold_exactly_under_200_requests_at_once(stack, terms, admitted):
     hold = Hold()
     script = [hold, Say("a"), End(input=PROMPT, output=10)]

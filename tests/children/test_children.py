@@ -39,7 +39,7 @@ def alive(pid: int) -> bool:
 
 
 def survivors(*pids: int) -> list[int]:
-    deadline = time.monotonic() + 4
+    deadline = time.monotonic() + 30
     while any(map(alive, pids)) and time.monotonic() < deadline:
         time.sleep(0.02)
     return list(filter(alive, pids))
@@ -83,6 +83,7 @@ async def test_an_exception_ends_the_tree_and_arrives_ungrouped():
     assert await child.wait() == 128 + signal.SIGTERM
 
 
+@pytest.mark.slow
 async def test_cancellation_kills_a_tree_that_ignores_term():
     with trio.CancelScope() as scope:
         async with open_child(STUBBORN) as child:

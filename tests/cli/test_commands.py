@@ -35,7 +35,8 @@ async def join(stack, http, **settings):
     return engine
 
 
-async def test_keys_usage_and_status(stack, tmp_path):
+@pytest.mark.slow
+async def test_keys_usage_and_status(stack, tmp_path, one_utc_day):
     data = ("--data", tmp_path)
     with started("relay", "--bind", "127.0.0.1:0", *data) as relay:
         url = await in_thread(lambda: relay.url)
@@ -92,7 +93,8 @@ async def test_sighup_applies_a_good_file_and_survives_a_bad_one(stack, tmp_path
             assert (await http.post("/v1/chat", json=chat_body())).status_code == 429
 
 
-async def test_after_kill_9_under_load_the_store_opens_whole(stack, tmp_path):
+@pytest.mark.slow
+async def test_after_kill_9_under_load_the_store_opens_whole(stack, tmp_path, one_utc_day):
     finished = []
     with started("relay", "--open", "--bind", "127.0.0.1:0", "--data", tmp_path) as relay:
         async with httpx2.AsyncClient(
@@ -142,6 +144,7 @@ async def test_a_store_from_a_newer_release_or_a_broken_one_is_named(tmp_path):
             pass
 
 
+@pytest.mark.slow
 async def test_a_log_on_a_full_disk_stops_no_answers(stack, tmp_path):
     shell = ["sh", "-c", 'exec "$@" 2>/dev/full', "sh", *TOKENFERRY]
     with started("relay", "--open", "--bind", "0", "--data", tmp_path, program=shell) as relay:
@@ -152,6 +155,7 @@ async def test_a_log_on_a_full_disk_stops_no_answers(stack, tmp_path):
             assert (await http.post("/v1/chat", json={})).status_code == 400
 
 
+@pytest.mark.slow
 async def test_a_full_database_loses_no_usage_and_still_reads_keys(stack):
     relay, _ = await stack.simple()
     store = relay.core.store
@@ -167,6 +171,7 @@ async def test_a_full_database_loses_no_usage_and_still_reads_keys(stack):
     assert f'outcome="ok"}} {len(await store.rows(10**6))}.0' in counted
 
 
+@pytest.mark.slow
 async def test_up_serves_tools_and_leaves_no_claim_behind(stack, tmp_path):
     engine = await stack.engine()
     with started("up", "--bind", "0", "--data", tmp_path, "--engine", engine.url) as up:

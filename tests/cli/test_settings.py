@@ -64,6 +64,7 @@ def test_another_commands_variable_is_no_fault(monkeypatch):
     assert load_settings(RelaySettings) == RelaySettings()
 
 
+@pytest.mark.slow
 def test_the_command_names_a_misspelt_flag_or_variable():
     assert "Did you mean --open" in run("relay", "--opne").stderr
     failed = run("relay", env={"TOKENFERRY_OPNE": "true"})

@@ -47,6 +47,7 @@ def has_text(relay):
     return any(flight.transcript.text for flight in relay.core.flights.values())
 
 
+@pytest.mark.fast
 async def test_a_client_uses_another_relays_worker(stack):
     near, far, engine = await pair(stack)
     reply = await near.chat(stream=True)
@@ -117,6 +118,7 @@ async def test_a_relays_own_backlog_does_not_starve_anothers_caller(stack):
     assert engine.calls[1].body["user"] == "light"
 
 
+@pytest.mark.fast
 async def test_when_a_relay_dies_streams_on_its_workers_continue(stack):
     near, far, _ = await pair(stack, [Say("a"), Hold()])
     reply = Later(stack, near.chat, stream=True)
@@ -190,7 +192,7 @@ async def test_a_draining_relay_sends_its_workers_on_and_finishes_others_answers
 @pytest.mark.parametrize(
     "terms", [{"concurrent": 17}, {"requests_per_minute": 17}, {"tokens_per_day": 17 * 15}]
 )
-async def test_limits_are_exact_across_relays(stack, terms):
+async def test_limits_are_exact_across_relays(stack, terms, one_utc_day):
     hold = Hold()
     near, far, engine = await pair(stack, [hold, End(input=5, output=10)], slots=200)
     three = [near, far, await stack.relay()]
@@ -208,6 +210,7 @@ async def test_one_at_a_time_across_relays_is_never_refused(stack):
         assert (await relay.chat(stream=True, headers=headers)).status_code == 200
 
 
+@pytest.mark.fast
 async def test_an_admin_sees_and_steers_the_whole_cluster(stack):
     near, far, engine = await pair(stack, [Hold()])
     admin = await Admin.of(near)

@@ -30,6 +30,11 @@ async def answered(http):
     return text_of(reply.text)
 
 
+async def forty_statuses(stack, http):
+    replies = [Later(stack, http.post, "/v1/chat", json=chat_body()) for _ in range(40)]
+    return [(await reply).status_code for reply in replies]
+
+
 async def test_three_relays_behind_nginx_outlive_a_kill_and_a_restart(stack, valkey):
     engine = await stack.engine("llama.cpp", slots=8)
     with ExitStack() as stop:
@@ -74,9 +79,10 @@ async def test_hypercorns_workers_act_as_one(stack, valkey):
                 base_url=server.url, trust_env=False, timeout=None
             ) as http:
                 await answered(http)
-                await trio.sleep(0.5)
-                replies = [Later(stack, http.post, "/v1/chat", json=chat_body()) for _ in range(40)]
-                assert [(await reply).status_code for reply in replies] == [200] * 40
+                with trio.fail_after(60):
+                    while 404 in (statuses := await forty_statuses(stack, http)):
+                        await trio.sleep(0.1)  # the other process has yet to hear of the worker
+                assert statuses == [200] * 40
         finally:
             children = psutil.Process(server.pid).children()
             server.popen.terminate()
@@ -101,7 +107,7 @@ async def test_without_valkey_a_second_process_refuses_to_start(stack, tmp_path)
         await in_thread(server.popen.wait, 60)
 
 
-async def test_migrate_copies_everything_once(stack, valkey):
+async def test_migrate_copies_everything_once(stack, valkey, one_utc_day):
     old, engine = await stack.relay(), await stack.engine()
     worker_key = await new_key(old, "gpu", role="worker", owner="ann")
     headers = bearer(await new_key(old, tokens_per_day=15))

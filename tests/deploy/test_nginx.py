@@ -13,6 +13,7 @@ import psutil
 import pytest
 import trio
 
+from tests.support.debian import from_package
 from tests.support.engine import Hold
 from tests.support.nginx import SYSTEM_NGINX, Nginx, free_ports, nginx
 from tests.support.processes import run, started
@@ -137,6 +138,8 @@ async def a_reload_loses_nothing(site, engine):
     engine.script = [Say("one"), hold := Hold(), Say(" two"), End()]
     before = len(engine.calls)
 
+    curl = from_package("curl")
+
     async def streamed():
         await (asker := Asker(site, "HTTP/1.1")).begin()
         assert await in_thread("".join, asker.words) == "one two"
@@ -146,7 +149,7 @@ async def a_reload_loses_nothing(site, engine):
 
     async def multiplexed():
         """By curl, because httpx takes nginx's graceful GOAWAY for the end of its streams."""
-        command = ["curl", "-sS", "--noproxy", "*", "--cacert", site.proxy.ca_file, "--http2"]
+        command = [curl, "-sS", "--noproxy", "*", "--cacert", site.proxy.ca_file, "--http2"]
         command += ["-w", "HTTP/%{http_version}", "-d", json.dumps(chat_body(stream=True))]
         url = f"{site.proxy.url}/k/{site.client_key}/v1/chat/completions"
         said = (await trio.run_process([*command, url], capture_stdout=True)).stdout.decode()

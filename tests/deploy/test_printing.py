@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from tests.support.debian import from_package
 from tests.support.nginx import free_ports
 from tests.support.processes import run, started
 from tokenferry.cli.deploy import deploy
@@ -44,7 +45,8 @@ SOCKET = "unix:/run/tokenferry/relay.sock"
 def test_systemd_accepts_the_units(printed, tmp_path, name, arguments):
     path = tmp_path / f"tokenferry-{name}.service"
     path.write_text(text := printed(*arguments))
-    checked = subprocess.run(["systemd-analyze", "verify", path], capture_output=True, text=True)
+    verify = [from_package("systemd"), "verify", path]
+    checked = subprocess.run(verify, capture_output=True, text=True)
     assert checked.returncode == 0 and "tokenferry-" not in checked.stderr, checked.stderr
     unit = service(text)
     assert "-HUP" in unit["ExecReload"] and unit["NoNewPrivileges"] == "yes"
@@ -62,6 +64,7 @@ def test_the_workers_unit_hides_no_gpu(printed):
     assert not any(setting in unit for setting in hiding)
 
 
+@pytest.mark.slow
 def test_the_relays_command_runs(printed, tmp_path):
     (config := tmp_path / "relay.toml").write_text("")
     [port] = free_ports(1)

@@ -9,8 +9,9 @@ import httpx2
 import pytest
 from uv import find_uv_bin
 
+from tests.support.debian import from_package
 from tests.support.processes import started
-from tests.support.programs import run
+from tests.support.programs import persistently, run
 from tests.support.stack import chat_body, in_thread
 
 pytestmark = pytest.mark.real
@@ -20,7 +21,7 @@ UV = find_uv_bin()
 
 
 def wheel(folder):
-    run([UV, "build", "--wheel", "--out-dir", folder, ROOT])
+    persistently(lambda: run([UV, "build", "--wheel", "--out-dir", folder, ROOT]))
     [built] = folder.glob("*.whl")
     # No dependency may need building, which is what would call for a compiler.
     return ["--only-binary", ":all:", built]
@@ -31,7 +32,8 @@ def git_url(folder):
     shutil.copytree(ROOT / "src", folder / "src")
     for name in ("pyproject.toml", "README.md", ".gitignore", *ROOT.glob("LICENSE*")):
         shutil.copy(ROOT / name, folder)
-    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    git = [from_package("git"), "-C", folder]
+    git += ["-c", "user.name=test", "-c", "user.email=test@localhost"]
     for step in ("init", "add .", "commit --no-gpg-sign -m test"):
         run([*git, *step.split()])
     return [f"git+{folder.as_uri()}"]
@@ -42,7 +44,8 @@ def installed(request, tmp_path):
     source, venv = tmp_path / "source", tmp_path / "venv"
     source.mkdir()
     run([UV, "venv", "--no-project", "--python", sys.executable, venv])
-    run([UV, "pip", "install", "--python", venv, *request.param(source)])
+    install = [UV, "pip", "install", "--python", venv, *request.param(source)]
+    persistently(lambda: run(install))
     shutil.rmtree(source)
     return venv
 

@@ -2,7 +2,6 @@
 
 import inspect
 import queue
-import shutil
 import threading
 from functools import partial
 
@@ -10,6 +9,7 @@ import pytest
 import trio
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support.debian import from_package
 from tests.support.keys import Admin, new_key
 from tests.support.stack import Stack, until
 
@@ -70,8 +70,7 @@ def ferry(tmp_path):
 # Playwright keeps an asyncio loop running on this thread, which other modules' tests must not see.
 @pytest.fixture(scope="module")
 def browser():
-    path = shutil.which("chromium")
-    assert path, "these tests need `chromium` on PATH"
+    path = from_package("chromium")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=FLAGS)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
+from tests.support.debian import from_package
 from tests.support.processes import environment
 
 PROGRAMS = Path(sys.executable).parent
@@ -29,6 +30,7 @@ def redeem(page, ferry, relay):
 
 @pytest.mark.parametrize("keyed", [False, True], ids=["open", "keyed"])
 def test_every_snippet_runs_whatever_the_model_is_called(page, ferry, tmp_path, keyed):
+    from_package("curl")
     model = AWKWARD if keyed else AWKWARD + BEYOND_GEMINI
     relay, engine = ferry.simple(
         models=[model], relay={"open": False, "open_workers": True} | {"open_clients": not keyed}

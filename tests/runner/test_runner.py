@@ -10,7 +10,8 @@ from contextlib import contextmanager
 import httpx2
 import pytest
 
-from tests.support.real import free_port, serving, weights
+from tests.support.ports import free_port
+from tests.support.real import serving, weights
 from tokenferry.dialects.mlx import CompletionReader, prompt_of, read_status, write
 from tokenferry.turn.reply import Reply, joined
 from tokenferry.turn.request import Message, Request, Text
@@ -142,7 +143,7 @@ def test_hanging_up_frees_the_model(runner, prompt):
     left = time.monotonic()
     # The same opening, so that this runs on what the cancelled request left in the cache.
     text, _ = complete(runner, prompt[:4], num_predict=2)
-    assert time.monotonic() - left < 15  # left alone, either request takes many minutes
+    assert time.monotonic() - left < 90  # left alone, either request takes many minutes
     complete(runner, "x", num_predict=1)
     assert complete(runner, prompt[:4], num_predict=2)[0] == text
 

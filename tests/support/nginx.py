@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pwd
-import socket
 import ssl
 import subprocess
 import tempfile
@@ -13,10 +12,12 @@ from pathlib import Path
 import psutil
 import trustme
 
+from tests.support.debian import PACKAGES, from_package
+from tests.support.ports import free_port
 from tests.support.processes import run
 from tests.support.programs import program
 
-SYSTEM_NGINX = Path("/usr/sbin/nginx")
+SYSTEM_NGINX = Path(PACKAGES["nginx"])
 
 _MAIN = """
 daemon off;
@@ -36,9 +37,7 @@ http {{
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        taken = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in taken]
+    return [free_port() for _ in range(count)]
 
 
 def _wait(condition, explain):
@@ -85,6 +84,8 @@ def nginx(*relays, path="", flags=(), edit=str, binary=None, workers=1, **certif
     `flags` go to `deploy nginx`, `edit` changes the text that it prints, and `certificate` goes to
     trustme. `binary` is conda-forge's nginx unless given.
     """
+    if binary == SYSTEM_NGINX:
+        from_package("nginx")
     # The launcher in bin/ forces its own prefix.
     binary = binary or program("nginx").parents[1] / "sbin" / "nginx"
     with tempfile.TemporaryDirectory() as name:

@@ -17,9 +17,9 @@ def environment(more=None):
     return kept | {"COLUMNS": "200"} | (more or {})
 
 
-def run(*arguments, env=None):
-    """Run a tokenferry command to its end."""
-    command = [*TOKENFERRY, *map(str, arguments)]
+def run(*arguments, env=None, program=TOKENFERRY):
+    """Run a tokenferry command, or another program, to its end."""
+    command = [*map(str, program), *map(str, arguments)]
     return subprocess.run(
         command, env=environment(env), capture_output=True, text=True, timeout=120
     )

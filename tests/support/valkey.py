@@ -7,13 +7,13 @@ import tempfile
 import time
 from contextlib import contextmanager, suppress
 
+from tests.support.ports import free_port
 from tests.support.programs import program
 
 
 class ValkeyServer:
     def __init__(self, folder):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         self.folder = folder
         self.url = f"valkey://127.0.0.1:{self.port}"
 

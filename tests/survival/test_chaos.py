@@ -3,11 +3,14 @@
 import asyncio
 from itertools import islice
 
+import pytest
+
 from benchmarks.survival import chaos
 from benchmarks.survival.clients import READERS, Stream
 from benchmarks.survival.engine import tokens_after
 
 
+@pytest.mark.slow
 def test_every_stream_is_exact_while_workers_are_killed_frozen_and_restarted():
     # More streams than three workers hold, so that every victim is serving some.
     plan = chaos.Plan(workers=4, slots=8, at_once=28, tokens_per_second=30, blow_every=1.5, seed=4)

@@ -34,6 +34,7 @@ COMMANDS = {
         ("hypercorn alone", "second signal"),
     ],
 )
+@pytest.mark.slow
 async def test_sigterm_drains(stack, tmp_path, command, ending):
     hold = Hold()
     engine = await stack.engine(script=[Say("a"), hold, Say("b"), End()])

@@ -11,9 +11,11 @@ def screen(capsys):
 
 
 @pytest.fixture(autouse=True)
-def own_environment(monkeypatch, tmp_path, request):
-    """The developer's pause switch and proxy must not reach these workers."""
+def own_environment(monkeypatch, tmp_path):
+    """The developer's pause switch and proxy must not reach these workers, or the SDKs.
+
+    Downloads may need that proxy, so they belong in module fixtures, which are set up before this.
+    """
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    if not request.node.get_closest_marker("real"):  # those may have things to download
-        for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-            monkeypatch.delenv(name)
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)

@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import trio
+import trio.testing
 import trio_websocket
 
 from tests.support.stack import until
@@ -53,11 +54,12 @@ async def refusal(**settings):
 
 async def hurried(clock, condition):
     """Wait for something that a timer will bring about."""
-    for _ in range(2000):
+    for _ in range(4000):
         if condition():
             return
         clock.jump(0.5)
-        await trio.sleep(0.005)
+        # Not a sleep: what the jump set off must finish first, however slow the machine is.
+        await trio.testing.wait_all_tasks_blocked(0.005)
     pytest.fail("it never happened")
 
 

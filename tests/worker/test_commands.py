@@ -12,9 +12,11 @@ import psutil
 import pytest
 import trio
 
+from tests.support.debian import from_package
 from tests.support.engine import Hold
+from tests.support.ports import free_port
 from tests.support.processes import run, started
-from tests.support.real import free_port, weights
+from tests.support.real import weights
 from tests.support.stack import chat_body, in_thread, text_of, until
 from tests.support.wires import End, Say
 from tests.worker.kit import answer, offered, toy
@@ -28,6 +30,7 @@ def ended(process):
 
 
 @pytest.mark.parametrize(("first", "signals"), [("SIGTERM", 1), ("SIGHUP", 1), ("SIGTERM", 2)])
+@pytest.mark.slow
 async def test_one_signal_drains_and_a_second_stops(stack, first, signals):
     hold, relay = Hold(), await stack.relay(model_grace=0)
     engine = await stack.engine(script=[Say("a"), hold, Say("b"), End()])
@@ -53,6 +56,7 @@ async def test_one_signal_drains_and_a_second_stops(stack, first, signals):
         assert "Trying again" not in worker.output and "Traceback" not in worker.output
 
 
+@pytest.mark.slow
 async def test_a_daemon_reports_pauses_and_leaves_no_child(stack, tmp_path):
     relay, config = await stack.relay(), tmp_path / "worker.toml"
     config.write_text(f"""
@@ -93,6 +97,7 @@ async def curl_line(process):
 
 
 async def paste(words):
+    from_package("curl")
     command = [*words, "-sS", "--noproxy", "*"]
     return (await trio.run_process(command, capture_stdout=True)).stdout.decode()
 
@@ -113,6 +118,7 @@ async def test_up_on_a_running_engine(stack, tmp_path):
         assert process.output == before and " info " not in before
 
 
+@pytest.mark.slow
 async def test_up_off_loopback_requires_a_key_that_ends_with_it(stack, tmp_path):
     engine, keys = await stack.engine(), []
     for _ in range(2):

@@ -11,8 +11,8 @@ import pytest
 import trio
 import trustme
 
+from tests.support.ports import free_port
 from tests.support.processes import started
-from tests.support.real import free_port
 from tests.support.stack import until
 from tests.worker.kit import answer, listen, refusal
 from tokenferry.runtime.addresses import parse_url

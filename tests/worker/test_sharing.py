@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.engine import Hold
-from tests.support.real import free_port
+from tests.support.ports import free_port
 from tests.support.stack import until
 from tests.support.wires import End, Say
 from tests.worker.kit import answer, hurried, offered

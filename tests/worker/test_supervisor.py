@@ -64,6 +64,7 @@ async def test_a_long_answer_is_not_idleness(stack, clock, tmp_path):
         (tmp_path / "go").touch()
 
 
+@pytest.mark.slow
 async def test_a_crash_is_followed_by_a_restart(stack, screen):
     relay, worker = await running(stack, toy("a"))
     first = (await ask(relay, "a"))["pid"]
@@ -74,6 +75,7 @@ async def test_a_crash_is_followed_by_a_restart(stack, screen):
     assert (await ask(relay, "a"))["pid"] != first  # sent before the death is known
 
 
+@pytest.mark.slow
 async def test_a_frozen_engine_is_replaced(stack, screen, clock):
     relay, _ = await running(stack, toy("a"))
     first = (await ask(relay, "a"))["pid"]
@@ -138,6 +140,7 @@ async def test_a_group_runs_one_engine_and_lets_its_answers_finish(stack, tmp_pa
     assert gone(pid) and b.child and c.child
 
 
+@pytest.mark.slow
 async def test_no_model_of_a_busy_group_starves(stack):
     relay, worker = await running(stack, *(toy(name, group="g") for name in "abc"), slots=2)
     lives = {name: set() for name in "abc"}
@@ -196,9 +199,16 @@ async def test_an_answer_that_outlasts_a_pause_moves_to_another_worker(stack, sc
     await until(lambda: stuck.calls[0].hung_up)
 
 
+@pytest.fixture(scope="module")
+def server():
+    """An Ollama in which no other test has loaded a model."""
+    with ollama_server() as running:
+        yield running
+
+
 @pytest.mark.real
-async def test_pausing_unloads_only_what_ollama_ran_for_the_relay(stack, screen):
-    with ollama_server() as server, ollama.Client(server.url) as own:
+async def test_pausing_unloads_only_what_ollama_ran_for_the_relay(stack, screen, server):
+    with ollama.Client(server.url) as own:
         relay = await stack.relay()
         worker = await stack.worker(relay, server, rename={"smol": "chat"})
         await in_thread(own.embed, "minilm", "the owner's")
@@ -257,7 +267,8 @@ async def test_two_real_models_swap_survive_a_kill_and_stop(stack, llamas, clock
     pid = small.child.pid
     chunks = await in_thread(killed_midway)
     assert chunks[-1].choices[0].finish_reason and len({chunk.id for chunk in chunks}) == 1
-    assert small.child.pid != pid
+    # On a busy machine the answer may be over before the kill, and the restart still to come.
+    await until(lambda: small.child and small.child.pid != pid and offered(relay)["smol"].loaded)
 
     pid = small.child.pid
     await hurried(clock, lambda: not offered(relay)["smol"].loaded)

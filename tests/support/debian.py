@@ -1,0 +1,22 @@
+"""Programs that the tests cannot fetch for themselves. `.ci/run` installs the same packages."""
+
+import shutil
+
+import pytest
+
+#: Each Debian package, and the program of it that the tests run.
+PACKAGES = {
+    "chromium": "chromium",
+    "curl": "curl",
+    "git": "git",
+    "nginx": "/usr/sbin/nginx",
+    "systemd": "systemd-analyze",
+}
+
+
+def from_package(package):
+    """The path of the package's program. Without it the test fails, and says what to install."""
+    if path := shutil.which(PACKAGES[package]):
+        return path
+    advice = f"install Debian's `{package}` package (apt-get install {package})"
+    pytest.fail(f"this test needs {PACKAGES[package]}: {advice}", pytrace=False)
