@@ -1,0 +1,59 @@
+"""A release's relay and today's share one Valkey, as they do during a rolling upgrade."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from tests.compat.kit import (
+    check_continuation,
+    check_hang_up,
+    eventually,
+    new_admin_key,
+    relay_of,
+    worker_of,
+)
+from tests.compat.versions import TODAY
+from tests.support.stack import text_of
+
+pytestmark = pytest.mark.real
+
+
+@pytest.mark.parametrize("client_on", ["old", "new"])
+def test_an_old_and_a_new_relay_act_as_one(release, engines, valkey, client_on):
+    """The client uses the near relay, and the worker is on the far one."""
+    nears, fars = (release, TODAY) if client_on == "old" else (TODAY, release)
+    store = "--valkey", valkey.url
+    admin_key, engine = new_admin_key(release, *store), engines.engine("llama.cpp")
+    with ExitStack() as running:
+        flags = "--open", "--trust-all-workers", *store
+        near, far = (running.enter_context(relay_of(v, admin_key, *flags)) for v in (nears, fars))
+        running.enter_context(worker_of(fars, far, engine, "far"))
+        eventually(lambda: near.instances("m"))
+        eventually(lambda: all(len(each.admin("status")["relays"]) == 2 for each in (near, far)))
+
+        reply = near.chat(stream=True)
+        assert (text_of(reply.text), reply.headers["x-tokenferry-worker"]) == ("Hello there", "far")
+        assert near.chat().json()["usage"]["total_tokens"] == 15
+
+        # A key that one makes is known to both, and its limit is counted once.
+        key = far.admin("keys", "POST", {"name": "k", "requests_per_minute": 2})["secret"]
+        assert [each.chat(key=key).status_code for each in (near, far, near)] == [200, 200, 429]
+
+        def counted(relay):
+            return [row["requests"] for row in relay.admin("usage") if row["key"] == "k"]
+
+        eventually(lambda: counted(near) == counted(far) == [3])
+
+        check_hang_up(near, engine, "m")
+
+        id = near.workers()["far"]["id"]
+        for order, drained in (("drain", True), ("resume", False)):
+            near.admin(f"workers/{id}/{order}", "POST")
+            eventually(lambda: far.workers()["far"]["drained"] == drained)  # noqa: B023
+            eventually(lambda: bool(near.instances("m")) != drained)  # noqa: B023
+
+        def replace():
+            running.enter_context(worker_of(nears, near, engine, "near"))
+            far.process.popen.kill()
+
+        check_continuation(near, engine, "m", replace)
