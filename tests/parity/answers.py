@@ -83,6 +83,8 @@ def _add_chunks(chunks: list[Json]) -> Json:
     total: Json = {}
     for chunk in chunks:
         _merge(total, chunk)
+    if chunks and "object" in chunks[0]:  # mlx_lm.server mislabels its last chunk
+        total["object"] = chunks[0]["object"]
     total.get("choices", []).sort(key=lambda choice: choice["index"])
     return total
 

@@ -68,6 +68,11 @@ def honoured(trial: Trial) -> None:
         trial.ask_instead(max_tokens=limit)
     if trial.sent.get("response_format", {"type": "text"}) not in (None, {"type": "text"}):
         trial.ask_instead(reasoning_effort="none")  # or a format waits for a thought to end
+    if trial.sent.get("text") == {"format": {"type": "json_object"}}:
+        any_object = {"type": "json_schema", "name": "any", "schema": {"type": "object"}}
+        trial.ask_instead(text={"format": any_object})
+        kept = {key: each for key, each in trial.expected.items() if not key.startswith("text.")}
+        trial.expected = kept | {"text.format.type": "json_object"}
     choice = trial.sent.get("tool_choice", "auto")
     if choice == "none":
         trial.ask_instead(tools=OMIT, tool_choice=OMIT)
