@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from tokenferry.cli.common import TermFlags, changes, on_store
 from tokenferry.cli.keys import Expires, with_store
-from tokenferry.relay.access import manage
+from tokenferry.relay.admin import manage
 from tokenferry.relay.settings import RelaySettings
 
 

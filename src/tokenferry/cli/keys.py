@@ -7,7 +7,7 @@ from cyclopts import App, Parameter
 
 from tokenferry.cli.common import TermFlags, changes, on_store, print_json, print_table
 from tokenferry.cli.options import with_settings
-from tokenferry.relay.access import manage
+from tokenferry.relay.admin import manage
 from tokenferry.relay.settings import RelaySettings, StoreSettings
 from tokenferry.relay.store.records import Key, Terms
 from tokenferry.runtime.settings import UsageError

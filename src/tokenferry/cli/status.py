@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from tokenferry.cli.common import print_json, print_table
 from tokenferry.cli.options import with_settings
-from tokenferry.relay.overview import Overview, WorkerView
+from tokenferry.relay.admin.overview import Overview, WorkerView
 from tokenferry.runtime.addresses import RELAY_PORT, is_loopback, parse_url
 from tokenferry.runtime.settings import UsageError, about
 

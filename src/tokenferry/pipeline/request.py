@@ -18,7 +18,7 @@ from tokenferry.turn.request import Request
 _COMMON_GROUND: Final = ("openai.chat", "ollama.chat")
 
 
-class Ask:
+class ClientRequest:
     """The parsed request is not kept: it would be a second copy of the prompt."""
 
     def __init__(self, dialect: Dialect, body: bytes, request: Request, size: Measure) -> None:
@@ -53,7 +53,9 @@ class Ask:
         self.to_continue = _to_continue(request)
 
     @classmethod
-    async def read(cls, dialect: Dialect, body: bytes, amend: Callable[[Request], None]) -> "Ask":
+    async def read(
+        cls, dialect: Dialect, body: bytes, amend: Callable[[Request], None]
+    ) -> "ClientRequest":
         """`amend` adds what the route says and the body does not, such as a model in the URL."""
 
         def parse() -> tuple[Request, Measure]:

@@ -4,7 +4,7 @@ from typing import assert_never
 
 from msgspec import structs
 
-from tokenferry.relay.flight.ask import Ask
+from tokenferry.pipeline.request import ClientRequest
 from tokenferry.turn.events import (
     ArgumentsDelta,
     CallStart,
@@ -29,14 +29,14 @@ def _misbehaved(how: str) -> Failure:
 
 
 class Transcript:
-    def __init__(self, ask: Ask) -> None:
+    def __init__(self, ask: ClientRequest) -> None:
         self._ask = ask
         self.text: list[str] = []
         self.tokens = 0
         self._other_tokens = 0  # those that are not text
         self.dropped: list[str] = []
         #: It holds something that another engine could not carry on from.
-        self.tangled = False
+        self.cannot_resume = False
         self.usage: Usage | None = None
         self._vectors = 0
         self._choice = 0
@@ -98,7 +98,7 @@ class Transcript:
                 self._other_tokens += event.tokens
                 self._in_call.discard(self._choice)
             case CallStart():
-                self.tangled = True
+                self.cannot_resume = True
                 self._in_call.add(self._choice)
             case ArgumentsDelta():
                 if self._choice not in self._in_call:
@@ -108,12 +108,12 @@ class Transcript:
             case Choice(index):
                 if index >= self._ask.choices:
                     raise _misbehaved("more choices than were asked for")
-                self._choice, self.tangled = index, True
+                self._choice, self.cannot_resume = index, True
                 return event if self._ask.choices > 1 else None
             case Signature(origin) | Extra(origin):
                 if origin != self._ask.dialect.name:
                     return None
-                self.tangled |= isinstance(event, Extra) and not event.incidental
+                self.cannot_resume |= isinstance(event, Extra) and not event.incidental
                 if not (isinstance(event, Extra) and event.incidental):
                     self._in_call.discard(self._choice)
             case _:

@@ -7,7 +7,8 @@ from quart.sessions import SessionInterface
 from quart_trio import QuartTrio
 
 from tokenferry.relay.core import Relay
-from tokenferry.relay.routes import (
+from tokenferry.relay.hypercorn_patches.exchange import HttpExchange, SocketExchange
+from tokenferry.relay.web.routes import (
     admin,
     admission,
     catalog,
@@ -20,8 +21,7 @@ from tokenferry.relay.routes import (
     service,
     textgen,
 )
-from tokenferry.relay.routes.context import CALL_KEY
-from tokenferry.relay.server.exchange import HttpExchange, SocketExchange
+from tokenferry.relay.web.routes.context import CONTEXT_KEY
 
 
 class _NoSessions(SessionInterface):
@@ -59,4 +59,4 @@ class RelayApp(QuartTrio):
         try:
             await super().__call__(scope, receive, send)
         finally:
-            scope.pop(CALL_KEY, None)  # it holds the request, which holds the scope
+            scope.pop(CONTEXT_KEY, None)  # it holds the request, which holds the scope

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 import trio
 
 from tokenferry.relay.access.meter import Meter
-from tokenferry.relay.fleet import Worker
-from tokenferry.relay.orders import Order
-from tokenferry.relay.overview import Overview
+from tokenferry.relay.admin.orders import Order
+from tokenferry.relay.admin.overview import Overview
 from tokenferry.relay.settings import RelaySettings, StoreSettings
 from tokenferry.relay.store.base import Store
 from tokenferry.relay.store.sqlite import held_alone, open_sqlite
 from tokenferry.relay.store.usage import day_of
+from tokenferry.relay.workers.fleet import Worker
 
 if TYPE_CHECKING:
     from tokenferry.relay.core import Relay

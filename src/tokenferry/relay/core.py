@@ -5,22 +5,22 @@ from typing import Final, NoReturn
 import trio
 
 from tokenferry.link.liveness import TICK
-from tokenferry.relay import overview
-from tokenferry.relay.access.door import Door
-from tokenferry.relay.access.gate import Gate
+from tokenferry.pipeline.attempts import Quarantine
+from tokenferry.relay.access.authenticator import Authenticator
+from tokenferry.relay.admin import overview
+from tokenferry.relay.admin.orders import Order, StopStreams, obey
 from tokenferry.relay.backend import Backend
-from tokenferry.relay.budget import Budget
-from tokenferry.relay.fleet import Fleet, Worker
-from tokenferry.relay.flight.flight import Flight
-from tokenferry.relay.flight.retry import Quarantine
-from tokenferry.relay.orders import Order, StopStreams, obey
-from tokenferry.relay.routing import Router
-from tokenferry.relay.server.connection import Connections
+from tokenferry.relay.hypercorn_patches.connection import Connections
+from tokenferry.relay.requests.budget import Budget
+from tokenferry.relay.requests.handler import RequestHandler
 from tokenferry.relay.settings import FIXED_AT_START, MIB, RelaySettings
 from tokenferry.relay.store.base import StoreError
-from tokenferry.relay.usage.books import Books
 from tokenferry.relay.usage.history import History
 from tokenferry.relay.usage.metrics import Metrics
+from tokenferry.relay.usage.recorder import UsageRecorder
+from tokenferry.relay.workers.admission import WorkerAdmission
+from tokenferry.relay.workers.fleet import Fleet, Worker
+from tokenferry.relay.workers.routing import Router
 from tokenferry.runtime.logs import log
 from tokenferry.runtime.process import raise_file_limit
 from tokenferry.scheduler import Scheduler
@@ -40,16 +40,16 @@ class Relay:
         self.store, self.meter = backend.store, backend.meter
         self.metrics = Metrics()
         self.history = History()
-        self.books = Books(self.store, self.metrics)
-        self.gate = Gate(self.store, settings, self.books.has_credit)
-        self.door = Door(self.gate, self.check_capacity)
+        self.books = UsageRecorder(self.store, self.metrics)
+        self.gate = Authenticator(self.store, settings, self.books.has_credit)
+        self.door = WorkerAdmission(self.gate, self.check_capacity)
         self.fleet = Fleet(Scheduler())
         self.router = Router(self.fleet, self.gate, settings)
         self.budget = Budget(0)
         self.quarantine = Quarantine()
         self.connections = Connections(settings.client_timeout)
         self.max_connections = raise_file_limit() - _SPARE_FILES
-        self.flights: dict[str, Flight] = {}
+        self.flights: dict[str, RequestHandler] = {}
         self.draining = False
         self._drain_scope = trio.CancelScope()
         self._all_landed = trio.Event()
@@ -162,10 +162,10 @@ class Relay:
         if len(self.connections.open) > self.max_connections:
             raise Failure(Kind.UNAVAILABLE, "the relay has too many connections", retry_after=2)
 
-    def take_off(self, flight: Flight) -> None:
+    def take_off(self, flight: RequestHandler) -> None:
         self.flights[flight.ask.id] = flight
 
-    def land(self, flight: Flight) -> None:
+    def land(self, flight: RequestHandler) -> None:
         del self.flights[flight.ask.id]
         self.books.landed(flight)
         self.history.landed(flight)

@@ -14,9 +14,9 @@ from hypercorn.config import Config, Sockets
 from tokenferry.relay.app import RelayApp
 from tokenferry.relay.backend import open_backend
 from tokenferry.relay.core import Relay
-from tokenferry.relay.routes.errors import overload_body
-from tokenferry.relay.server.hosting import host, quiet_config
+from tokenferry.relay.hypercorn_patches.hosting import host, quiet_config
 from tokenferry.relay.settings import RelaySettings
+from tokenferry.relay.web.routes.errors import overload_body
 from tokenferry.runtime.addresses import parse_bind
 from tokenferry.runtime.logs import log
 from tokenferry.runtime.process import collect_garbage, watch_signals

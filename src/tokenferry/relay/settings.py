@@ -5,7 +5,7 @@ from typing import Annotated, Final, Literal
 import platformdirs
 from msgspec import Struct
 
-from tokenferry.relay.access.addresses import parse_networks
+from tokenferry.relay.addresses import parse_networks
 from tokenferry.relay.store.records import Limit, Priority, Terms
 from tokenferry.runtime.settings import about
 

@@ -18,7 +18,7 @@ from tokenferry.turn.failure import Failure, Kind
 _LOOK_SECONDS: Final = 2.0
 
 
-class Gate:
+class Authenticator:
     def __init__(
         self, store: Store, settings: RelaySettings, has_credit: Callable[[str | None], bool]
     ) -> None:

@@ -9,9 +9,9 @@ from collections import Counter
 from types import TracebackType
 from typing import Final, Self
 
+from tokenferry.pipeline.request import ClientRequest
 from tokenferry.relay.access.caller import Caller
 from tokenferry.relay.access.window import Windows
-from tokenferry.relay.flight.ask import Ask
 from tokenferry.relay.store.usage import day_of
 from tokenferry.turn.failure import Failure, Kind
 
@@ -73,7 +73,7 @@ class Allowance:
         """Count the request, before its body is read."""
         await self._meter.enter(self)
 
-    async def fit(self, ask: Ask, most_output: int | None) -> None:
+    async def fit(self, ask: ClientRequest, most_output: int | None) -> None:
         """Lower the request's token limit to what the relay and the caller's quota allow."""
         generating = ask.operation == "generate" and ask.max_tokens != 0  # 0 only scores a prompt
         if generating and most_output:

@@ -10,8 +10,8 @@ import trio
 from msgspec import Struct
 
 from tokenferry.link.frames import Gpu
-from tokenferry.relay.fleet import Worker
 from tokenferry.relay.usage.history import Sample
+from tokenferry.relay.workers.fleet import Worker
 from tokenferry.turn.models import plain_name
 
 if TYPE_CHECKING:

@@ -9,25 +9,25 @@ from typing import TYPE_CHECKING, Final, NoReturn
 import trio
 
 from tokenferry.link.liveness import TICK
-from tokenferry.relay import overview
+from tokenferry.relay.admin import overview
+from tokenferry.relay.admin.orders import Order, obey
 from tokenferry.relay.backend import Backend
 from tokenferry.relay.cluster.directory import BEAT_SECONDS, EVERYONE, Directory, entry_of
 from tokenferry.relay.cluster.messages import (
     Answer,
     Changes,
-    Entry,
+    FrameBatch,
     Loads,
     Message,
-    Parcel,
     Question,
+    WorkerEntry,
 )
 from tokenferry.relay.cluster.meter import SharedMeter
 from tokenferry.relay.cluster.peer import Peer
-from tokenferry.relay.cluster.post import Post
+from tokenferry.relay.cluster.pubsub import PubSub
 from tokenferry.relay.cluster.store import ValkeyStore
-from tokenferry.relay.fleet import Worker
-from tokenferry.relay.orders import Order, obey
 from tokenferry.relay.store.base import StoreError
+from tokenferry.relay.workers.fleet import Worker
 from tokenferry.runtime.logs import log
 from tokenferry.runtime.wakeup import Wakeup
 
@@ -49,7 +49,7 @@ class Cluster(Backend):
         super().__init__(store, SharedMeter(store.valkey, relay_id), relay_id)
         self.peers: dict[str, Peer] = {}
         self._directory = Directory(store.valkey, relay_id)
-        self._post = Post(store.valkey, relay_id)
+        self._post = PubSub(store.valkey, relay_id)
         #: Why this relay is cut off from the others, if it is.
         self._outage: str | None = "starting"
         self._changed: set[str] = set()
@@ -123,7 +123,7 @@ class Cluster(Backend):
             return
         peer = self._peer(message.sender)
         match message:
-            case Parcel():
+            case FrameBatch():
                 peer.receive(message)
             case Loads():
                 peer.note_loads(message)
@@ -154,7 +154,7 @@ class Cluster(Backend):
         for peer in self.peers.values():
             peer.lose_workers(reason)
 
-    def _entries(self, ids: set[str]) -> dict[str, Entry | None]:
+    def _entries(self, ids: set[str]) -> dict[str, WorkerEntry | None]:
         workers = {} if self._relay.draining else self._relay.fleet.workers
         return {id: entry_of(workers[id]) if id in workers else None for id in ids}
 

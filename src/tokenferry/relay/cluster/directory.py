@@ -4,9 +4,9 @@ from typing import Final
 
 from msgspec import msgpack
 
-from tokenferry.relay.cluster.messages import Changes, Entry
+from tokenferry.relay.cluster.messages import Changes, WorkerEntry
 from tokenferry.relay.cluster.valkey import Valkey
-from tokenferry.relay.fleet import Worker
+from tokenferry.relay.workers.fleet import Worker
 
 BEAT_SECONDS: Final = 2.0
 #: After this a dead relay's requests stop counting against their callers' limits.
@@ -41,9 +41,11 @@ redis.call('PUBLISH', ARGV[5], ARGV[6])
 _READ: Final = "return {redis.call('GET', KEYS[2]) or '-1', redis.call('HGETALL', KEYS[3])}"
 
 
-def entry_of(worker: Worker) -> Entry:
+def entry_of(worker: Worker) -> WorkerEntry:
     engines = [(o.id, o.kind, o.slots, o.models) for o in worker.offers if not worker.drained]
-    return Entry(worker.name, worker.dialects, worker.trusted, worker.owner, worker.since, engines)
+    return WorkerEntry(
+        worker.name, worker.dialects, worker.trusted, worker.owner, worker.since, engines
+    )
 
 
 class Directory:
@@ -62,7 +64,7 @@ class Directory:
         live = await self._valkey.run(_BEAT, self._keys(self._own_id), values)
         return {id.decode(): int(revision) for id, revision in live}
 
-    async def change(self, workers: dict[str, Entry | None], *, afresh: bool = False) -> None:
+    async def change(self, workers: dict[str, WorkerEntry | None], *, afresh: bool = False) -> None:
         """Store changes and announce them. A fresh start skips a revision, so peers reread."""
         self.revision += 2 if afresh else 1
         news = msgpack.encode(Changes(self._own_id, self.revision, {} if afresh else workers))
@@ -72,11 +74,11 @@ class Directory:
             values += (id, msgpack.encode(entry) if entry else b"")
         await self._valkey.run(_CHANGE, self._keys(self._own_id), values)
 
-    async def read(self, relay_id: str) -> tuple[int, dict[str, Entry]]:
+    async def read(self, relay_id: str) -> tuple[int, dict[str, WorkerEntry]]:
         revision, flat = await self._valkey.run(_READ, self._keys(relay_id), [])
         pairs = zip(flat[::2], flat[1::2], strict=True)
         return int(revision), {
-            id.decode(): msgpack.decode(entry, type=Entry) for id, entry in pairs
+            id.decode(): msgpack.decode(entry, type=WorkerEntry) for id, entry in pairs
         }
 
     async def withdraw(self) -> None:

@@ -7,8 +7,8 @@ from tokenferry.link.credit import weight
 from tokenferry.link.frames import Start
 from tokenferry.link.outbox import Outbox
 from tokenferry.relay.cluster.messages import Introduction
-from tokenferry.relay.fleet import Fleet, Worker
-from tokenferry.relay.flight.job import Job
+from tokenferry.relay.workers.attempt import Job
+from tokenferry.relay.workers.fleet import Fleet, Worker
 from tokenferry.scheduler import Demand, Engine, QueueFull, Ticket
 from tokenferry.turn.events import Done, Event, Failed
 from tokenferry.turn.failure import Kind
@@ -16,7 +16,9 @@ from tokenferry.turn.models import model_key
 
 
 class _Forwarding(Job):
-    def __init__(self, fleet: Fleet, worker: Worker, ticket: Ticket | None, guest: "Guest") -> None:
+    def __init__(
+        self, fleet: Fleet, worker: Worker, ticket: Ticket | None, guest: "ForwardedRequest"
+    ) -> None:
         super().__init__(fleet, worker, ticket)
         self._guest = guest
 
@@ -24,7 +26,7 @@ class _Forwarding(Job):
         self._guest.forward(events)
 
 
-class Guest:
+class ForwardedRequest:
     """It has no task and no deadlines: those are its own relay's, which cancels it.
 
     Events go on as they came, and so does credit, so the client still paces the engine.

@@ -14,8 +14,8 @@ from tokenferry.link.frames import (
     Received,
     Start,
 )
-from tokenferry.relay.orders import Order
-from tokenferry.relay.overview import Overview
+from tokenferry.relay.admin.orders import Order
+from tokenferry.relay.admin.overview import Overview
 from tokenferry.turn.models import Model
 
 
@@ -34,7 +34,7 @@ HopFrame = Beat | Start | Introduction | Piece | Cancel | Credit | Events | Rece
 decode_hop: Final = Decoder[HopFrame](HopFrame)
 
 
-class Entry(Struct):
+class WorkerEntry(Struct):
     """A worker, in the directory."""
 
     name: str
@@ -50,7 +50,7 @@ class _Message(Struct, array_like=True):
     sender: str
 
 
-class Parcel(_Message, tag=0):
+class FrameBatch(_Message, tag=0):
     """A batch of link frames. Pub/sub can lose one, so they are numbered within an epoch."""
 
     epoch: int
@@ -62,7 +62,7 @@ class Changes(_Message, tag=1):
     """Takes the sender's part of the directory to `revision`. None is a worker that left."""
 
     revision: int
-    workers: dict[str, Entry | None]
+    workers: dict[str, WorkerEntry | None]
 
 
 class Loads(_Message, tag=2):
@@ -86,5 +86,5 @@ class Answer(_Message, tag=4):
     overview: Overview | None
 
 
-Message = Parcel | Changes | Loads | Question | Answer
+Message = FrameBatch | Changes | Loads | Question | Answer
 decode_message: Final = msgpack.Decoder(Message).decode

@@ -19,17 +19,17 @@ from tokenferry.link.frames import (
     Start,
 )
 from tokenferry.link.outbox import Outbox
-from tokenferry.relay.cluster.guest import Guest
+from tokenferry.relay.cluster.forwarded import ForwardedRequest
 from tokenferry.relay.cluster.messages import (
-    Entry,
+    FrameBatch,
     HopFrame,
     Introduction,
     Loads,
-    Parcel,
+    WorkerEntry,
     decode_hop,
 )
-from tokenferry.relay.fleet import Fleet, Worker
-from tokenferry.relay.flight.job import Job
+from tokenferry.relay.workers.attempt import Job
+from tokenferry.relay.workers.fleet import Fleet, Worker
 from tokenferry.runtime.logs import log
 from tokenferry.runtime.wakeup import Wakeup
 from tokenferry.turn.failure import Kind
@@ -42,7 +42,7 @@ _SILENT_TICKS: Final = 6
 class RemoteWorker(Worker):
     """The scheduler here is offered only the slots that no other relay is using."""
 
-    def __init__(self, peer: "Peer", id: str, entry: Entry) -> None:
+    def __init__(self, peer: "Peer", id: str, entry: WorkerEntry) -> None:
         super().__init__(entry.name, entry.dialects, trusted=entry.trusted)
         self.id, self.remote, self.since = id, True, entry.since
         self.entry = entry
@@ -93,7 +93,7 @@ class Peer:
         #: Heartbeats for which the directory has not listed it.
         self.absences = 0
         self.workers: dict[str, RemoteWorker] = {}
-        self.guests: dict[int, Guest] = {}
+        self.guests: dict[int, ForwardedRequest] = {}
         self._own_id = own_id
         self._fleet = fleet
         self._jobs: dict[int, Job] = {}
@@ -147,12 +147,12 @@ class Peer:
             while True:
                 await self._wakeup.wait()
                 while frames := self.outbox.take():
-                    parcel = Parcel(self._own_id, self._epoch, self._sent, frames)
+                    parcel = FrameBatch(self._own_id, self._epoch, self._sent, frames)
                     self._sent += 1
                     if not await publish(self.id, msgpack.encode(parcel)):
                         self.lose_workers("nothing is reading its inbox")
 
-    def receive(self, parcel: Parcel) -> None:
+    def receive(self, parcel: FrameBatch) -> None:
         if parcel.epoch > self._epoch:
             self._begin_epoch(parcel.epoch)
         if parcel.epoch == self._epoch and parcel.number != self._expected:
@@ -179,7 +179,9 @@ class Peer:
     def _take(self, frame: HopFrame) -> None:
         match frame:
             case Start(id):
-                self.guests[id] = Guest(self._fleet, self.outbox, frame, self._guest_gone)
+                self.guests[id] = ForwardedRequest(
+                    self._fleet, self.outbox, frame, self._guest_gone
+                )
             case Introduction(id) if guest := self.guests.get(id):
                 guest.introduction = frame
             case Piece(id, data):
@@ -210,7 +212,7 @@ class Peer:
         del self._jobs[job.stream]
         (self.outbox.cancel if cancel else self.outbox.abandon_upload)(job.stream)
 
-    def apply(self, changes: dict[str, Entry | None]) -> None:
+    def apply(self, changes: dict[str, WorkerEntry | None]) -> None:
         """A worker that leaves the directory may still finish its jobs; its relay says if not."""
         for id, entry in changes.items():
             worker = self.workers.get(id)

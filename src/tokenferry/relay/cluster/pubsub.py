@@ -9,10 +9,10 @@ import msgspec
 import trio
 from coredis.retry import NoRetryPolicy
 
+from tokenferry.relay.admin.orders import Order
 from tokenferry.relay.cluster.directory import EVERYONE
 from tokenferry.relay.cluster.messages import Answer, Message, Question, decode_message
 from tokenferry.relay.cluster.valkey import ERRORS, Valkey
-from tokenferry.relay.orders import Order
 from tokenferry.relay.store.base import StoreError
 
 _RETRY_SECONDS: Final = 0.2
@@ -21,7 +21,7 @@ _DEAF_SECONDS: Final = 8.0
 _ANSWER_SECONDS: Final = 2.0
 
 
-class Post:
+class PubSub:
     def __init__(self, valkey: Valkey, own_id: str) -> None:
         self.listening = False
         self._valkey = valkey

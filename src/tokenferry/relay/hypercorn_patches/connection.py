@@ -17,8 +17,8 @@ from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import AppWrapper
 
-from tokenferry.relay.access.addresses import address_of
-from tokenferry.relay.server.shedding import Shedder
+from tokenferry.relay.addresses import address_of
+from tokenferry.relay.hypercorn_patches.shedding import Shedder
 from tokenferry.runtime.logs import describe, log
 
 _READ_SIZE: Final = 2**16

@@ -13,7 +13,7 @@ import trio
 from quart import Response
 from quart_trio.asgi import TrioASGIHTTPConnection, TrioASGIWebsocketConnection
 
-from tokenferry.relay.server.connection import Connection
+from tokenferry.relay.hypercorn_patches.connection import Connection
 
 SCOPE_KEY: Final = "tokenferry.exchange"
 #: Closing with a body unread resets the connection, and an SDK then shows that, not our error.

@@ -13,7 +13,11 @@ from hypercorn.typing import AppWrapper
 from hypercorn.utils import repr_socket_addr
 
 from tokenferry.link.frames import MAX_MESSAGE
-from tokenferry.relay.server.connection import Connection, Connections, refuse_compression
+from tokenferry.relay.hypercorn_patches.connection import (
+    Connection,
+    Connections,
+    refuse_compression,
+)
 
 #: Above the 60 s for which nginx keeps an upstream connection, so that nginx closes first.
 IDLE_SECONDS: Final = 75.0

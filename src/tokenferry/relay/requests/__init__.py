@@ -1,1 +1,1 @@
-"""The life of a request: wait for a slot, attempt, perhaps attempt again, finish."""
+"""Running requests: the Trio side of `pipeline`, and the sending of replies."""

@@ -8,9 +8,9 @@ from tokenferry.dialects import ollama
 from tokenferry.dialects.ollama.show import ShowWriter
 from tokenferry.dialects.wire import dumps
 from tokenferry.link.frames import Start
-from tokenferry.relay.budget import Hold
-from tokenferry.relay.fleet import Fleet, Port
-from tokenferry.relay.flight.own_job import OwnJob
+from tokenferry.relay.requests.budget import Hold
+from tokenferry.relay.requests.local_attempt import LocalAttempt
+from tokenferry.relay.workers.fleet import Fleet, Port
 from tokenferry.scheduler import Seat
 from tokenferry.turn.events import Done, Event, Failed, Opaque
 from tokenferry.turn.failure import Failure, Kind
@@ -47,7 +47,7 @@ async def describe(fleet: Fleet, seat: Seat, hold: Hold, *, verbose: bool) -> Js
     body, description = dumps({"verbose": verbose}), _Description(hold)
     with trio.move_on_after(_SECONDS):
         async with port.counting:
-            job = OwnJob(fleet, port.worker, None)
+            job = LocalAttempt(fleet, port.worker, None)
             try:
                 job.start(Start(0, ollama.SHOW.name, port.engine, seat.model.name, len(body)), body)
                 while not description.finished:

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Final
 import trio
 
 from tokenferry.link.frames import Start
+from tokenferry.pipeline.attempts import Retries
+from tokenferry.pipeline.request import ClientRequest
+from tokenferry.pipeline.transcript import Transcript
 from tokenferry.relay.access.meter import Allowance
-from tokenferry.relay.budget import Hold
-from tokenferry.relay.fleet import Port, Worker
-from tokenferry.relay.flight.ask import Ask
-from tokenferry.relay.flight.outlets import Outlet, header_text
-from tokenferry.relay.flight.own_job import OwnJob
-from tokenferry.relay.flight.retry import Retries
-from tokenferry.relay.flight.transcript import Transcript
-from tokenferry.relay.flight.waiting import Waiting
+from tokenferry.relay.requests.budget import Hold
+from tokenferry.relay.requests.local_attempt import LocalAttempt
+from tokenferry.relay.requests.replies import ClientReply, header_text
+from tokenferry.relay.requests.waiting import Waiting
+from tokenferry.relay.workers.fleet import Port, Worker
 from tokenferry.scheduler import Demand, Seat, Ticket
 from tokenferry.turn.events import Done, Event, Usage
 from tokenferry.turn.failure import Failure, Fault, Kind
@@ -34,11 +34,16 @@ _TOKEN_SLACK: Final = 32
 _COUNT_SECONDS: Final = 30.0
 
 
-class Flight:
+class RequestHandler:
     """Leaving `run`, for any reason, cancels the job, frees the slot and records the request."""
 
     def __init__(
-        self, relay: Relay, ask: Ask, allowance: Allowance, outlet: Outlet, hold: Hold
+        self,
+        relay: Relay,
+        ask: ClientRequest,
+        allowance: Allowance,
+        outlet: ClientReply,
+        hold: Hold,
     ) -> None:
         self.ask = ask
         self.caller = allowance.caller
@@ -161,7 +166,7 @@ class Flight:
         if not self._outlet.begun:
             self._start_over()
             return demands
-        if not self.ask.may_continue or self.transcript.tangled:
+        if not self.ask.may_continue or self.transcript.cannot_resume:
             raise failure
         if not self.transcript.text:  # only thinking, so a fresh start reads as further thinking
             return [last._replace(avoid=frozenset())]
@@ -216,7 +221,7 @@ class Flight:
         start = Start(0, dialect, port.engine, seat.model.name, len(body))
         start.continuation = "".join(self.transcript.text)
         start.max_tokens, start.headers = self._remaining(), dict(self.ask.headers)
-        job = OwnJob(self._relay.fleet, port.worker, ticket)
+        job = LocalAttempt(self._relay.fleet, port.worker, ticket)
         try:
             job.start(start, body)
             await self._follow(job)
@@ -226,7 +231,7 @@ class Flight:
         finally:
             job.close()
 
-    async def _follow(self, job: OwnJob) -> None:
+    async def _follow(self, job: LocalAttempt) -> None:
         settings, outlet = self._relay.settings, self._outlet
 
         def deadline() -> float:

@@ -5,8 +5,8 @@ from typing import Final, Protocol
 import trio
 
 from tokenferry.link.credit import OVERHEAD, WINDOW
-from tokenferry.relay.fleet import Fleet, Worker
-from tokenferry.relay.flight.job import Job
+from tokenferry.relay.workers.attempt import Job
+from tokenferry.relay.workers.fleet import Fleet, Worker
 from tokenferry.scheduler import Ticket
 from tokenferry.turn.events import Event
 
@@ -24,7 +24,7 @@ class Shortcut(Protocol):
         """Send those. Returns False if the task has to finish that."""
 
 
-class OwnJob(Job):
+class LocalAttempt(Job):
     """Carries events from a link's reader to the request's task.
 
     Waking a task costs several times what writing a token does. So while the task waits in

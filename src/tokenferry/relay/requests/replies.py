@@ -10,7 +10,7 @@ import trio
 
 from tokenferry.dialects.wire import dumps
 from tokenferry.dialects.writer import StreamWriter, Writer
-from tokenferry.relay.server.exchange import HttpExchange, SocketExchange
+from tokenferry.relay.hypercorn_patches.exchange import HttpExchange, SocketExchange
 from tokenferry.turn.events import Done, Event
 from tokenferry.turn.failure import Failure
 from tokenferry.turn.reply import Reply
@@ -28,7 +28,7 @@ def header_text(values: Iterable[str]) -> str:
     return ", ".join(texts)[:_MAX_HEADER].strip()
 
 
-class Outlet(ABC):
+class ClientReply(ABC):
     def __init__(self) -> None:
         #: Sent with the reply's first byte. Later changes have no effect.
         self.headers: dict[str, str] = {}
@@ -55,7 +55,7 @@ class Outlet(ABC):
         """Forget what was added. Only called while not `begun`."""
 
 
-class WholeReply(Outlet):
+class WholeReply(ClientReply):
     """Holds its status to the end, so any failure can be retried or reported as it is."""
 
     def __init__(self, exchange: HttpExchange, writer: Writer) -> None:
@@ -87,7 +87,7 @@ class WholeReply(Outlet):
         raise failure
 
 
-class _Stream(Outlet):
+class _Stream(ClientReply):
     def __init__(self, writer: StreamWriter) -> None:
         super().__init__()
         self._writer = writer

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Final
 
 import trio
 
+from tokenferry.pipeline.attempts import Retries
+from tokenferry.pipeline.request import ClientRequest
 from tokenferry.relay.access.caller import Caller
-from tokenferry.relay.flight.ask import Ask
-from tokenferry.relay.flight.outlets import Outlet
-from tokenferry.relay.flight.retry import Retries
+from tokenferry.relay.requests.replies import ClientReply
 from tokenferry.scheduler import Demand, QueueFull, Seat, Ticket
 from tokenferry.turn.failure import Failure, Kind
 
@@ -26,7 +26,12 @@ class Waiting:
     """`close` gives up the place in the queue, or the slot if a job has not done so."""
 
     def __init__(
-        self, relay: Relay, ask: Ask, caller: Caller, outlet: Outlet, retries: Retries
+        self,
+        relay: Relay,
+        ask: ClientRequest,
+        caller: Caller,
+        outlet: ClientReply,
+        retries: Retries,
     ) -> None:
         self.since = trio.current_time()
         #: Whether it had to wait at all.

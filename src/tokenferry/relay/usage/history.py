@@ -8,7 +8,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from tokenferry.relay.flight.flight import Flight
+from tokenferry.relay.requests.handler import RequestHandler
 
 STEP_SECONDS: Final = 5
 _STEPS: Final = 360
@@ -32,11 +32,11 @@ class History:
         self._waits: list[float] = []
         self._counted: dict[str, int] = {}
 
-    def landed(self, flight: Flight) -> None:
+    def landed(self, flight: RequestHandler) -> None:
         self._count(flight)
         self._counted.pop(flight.ask.id, None)
 
-    def tick(self, flights: Iterable[Flight], waiting: int) -> None:
+    def tick(self, flights: Iterable[RequestHandler], waiting: int) -> None:
         if (step := int(time.time()) // STEP_SECONDS) == self._step:
             return
         for flight in flights:
@@ -47,7 +47,7 @@ class History:
         self.samples.append(Sample(step * STEP_SECONDS, rate, first, waiting))
         self._step, self._sampled, self._tokens, self._waits = step, now, 0, []
 
-    def _count(self, flight: Flight) -> None:
+    def _count(self, flight: RequestHandler) -> None:
         """Look at requests from outside, so that the token path does no work for the charts."""
         if flight.first_token is None:
             return

@@ -7,7 +7,7 @@ from typing import Final, NoReturn
 import trio
 
 from tokenferry.relay.access.caller import Caller
-from tokenferry.relay.flight.flight import Flight
+from tokenferry.relay.requests.handler import RequestHandler
 from tokenferry.relay.store.base import Store, StoreError
 from tokenferry.relay.store.usage import Batch, Credit, Group, Row, Totals, day_of
 from tokenferry.relay.usage.metrics import Metrics
@@ -20,7 +20,7 @@ _CREDIT_SECONDS: Final = 10.0
 _MOST_ROWS: Final = 100_000
 
 
-class Books:
+class UsageRecorder:
     def __init__(self, store: Store, metrics: Metrics) -> None:
         self.failing = False
         self._store = store
@@ -43,7 +43,7 @@ class Books:
         key = caller.key.id if caller.key else ""
         self._add(Row(time.time(), secrets.token_hex(12), key, dialect, outcome))
 
-    def landed(self, flight: Flight) -> None:
+    def landed(self, flight: RequestHandler) -> None:
         caller, usage, seat, worker = flight.caller, flight.usage, flight.seat, flight.worker
         first = flight.first_token
         row = Row(

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Final
 
+from tokenferry.relay.access.authenticator import Authenticator
 from tokenferry.relay.access.caller import Caller
-from tokenferry.relay.access.gate import Gate
 from tokenferry.relay.access.window import Windows
-from tokenferry.relay.fleet import Worker
+from tokenferry.relay.workers.fleet import Worker
 from tokenferry.turn.failure import Failure, Kind
 
 #: A lab's or a cloud's own workers may all share one address.
@@ -18,7 +18,7 @@ _DIALS_PER_LINK: Final = 4
 
 
 class Entry:
-    def __init__(self, door: "Door", caller: Caller) -> None:
+    def __init__(self, door: "WorkerAdmission", caller: Caller) -> None:
         self._door = door
         self._caller = caller
         self.trusted = door.trusts(caller)
@@ -29,8 +29,8 @@ class Entry:
         self._door.review(worker)
 
 
-class Door:
-    def __init__(self, gate: Gate, check_capacity: Callable[[], None]) -> None:
+class WorkerAdmission:
+    def __init__(self, gate: Authenticator, check_capacity: Callable[[], None]) -> None:
         self._gate = gate
         self._check_capacity = check_capacity
         self._sockets: Counter[tuple[str, bool]] = Counter()

@@ -7,7 +7,7 @@ import trio
 
 from tokenferry.link.credit import OVERHEAD, WINDOW, weight
 from tokenferry.link.frames import ProtocolError, Start
-from tokenferry.relay.fleet import Fleet, Worker
+from tokenferry.relay.workers.fleet import Fleet, Worker
 from tokenferry.scheduler import Outcome, Ticket
 from tokenferry.turn.events import (
     DELTAS,

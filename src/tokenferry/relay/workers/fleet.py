@@ -18,7 +18,7 @@ from tokenferry.scheduler import Engine, Outcome, Scheduler, Ticket
 from tokenferry.turn.models import Listing, Model
 
 if TYPE_CHECKING:
-    from tokenferry.relay.flight.job import Job
+    from tokenferry.relay.workers.attempt import Job
 
 _DEPARTURES_KEPT: Final = 4096
 # What an untrusted worker offers beyond these is passed over.

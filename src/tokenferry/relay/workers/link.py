@@ -20,9 +20,9 @@ from tokenferry.link.frames import (
     Up,
     Welcome,
 )
-from tokenferry.relay.fleet import Fleet, Worker
-from tokenferry.relay.flight.job import Job
-from tokenferry.relay.server.exchange import SocketExchange
+from tokenferry.relay.hypercorn_patches.exchange import SocketExchange
+from tokenferry.relay.workers.attempt import Job
+from tokenferry.relay.workers.fleet import Fleet, Worker
 from tokenferry.runtime.link_end import LinkEnd
 from tokenferry.runtime.logs import log
 from tokenferry.turn.failure import Kind

@@ -6,11 +6,11 @@ from typing import Final
 
 from msgspec import structs
 
+from tokenferry.pipeline.request import ClientRequest
+from tokenferry.relay.access.authenticator import Authenticator
 from tokenferry.relay.access.caller import Caller
-from tokenferry.relay.access.gate import Gate
-from tokenferry.relay.fleet import Fleet
-from tokenferry.relay.flight.ask import Ask
 from tokenferry.relay.settings import RelaySettings
+from tokenferry.relay.workers.fleet import Fleet
 from tokenferry.scheduler import Demand, Seat
 from tokenferry.turn.failure import Failure, Kind, invalid, uncarried
 from tokenferry.turn.models import TOOLS, VISION, Listing, matches, model_key, plain_name
@@ -33,7 +33,7 @@ def _is_glob(name: str) -> bool:
 
 
 class Router:
-    def __init__(self, fleet: Fleet, gate: Gate, settings: RelaySettings) -> None:
+    def __init__(self, fleet: Fleet, gate: Authenticator, settings: RelaySettings) -> None:
         self._gate = gate
         self._fleet = fleet
         self.configure(settings)
@@ -67,14 +67,14 @@ class Router:
             return True
         return key in self._gate.claims and "claimed" not in self._waived
 
-    def _guards_tools(self, ask: Ask, caller: Caller) -> bool:
+    def _guards_tools(self, ask: ClientRequest, caller: Caller) -> bool:
         opted_in = ask.untrusted_tools or caller.terms.untrusted_tools
         return ask.has_tools and not opted_in and "tools" not in self._waived
 
-    def needs_trust(self, key: str, ask: Ask, caller: Caller) -> bool:
+    def needs_trust(self, key: str, ask: ClientRequest, caller: Caller) -> bool:
         return self._reserved(key, caller) or self._guards_tools(ask, caller)
 
-    def demands(self, ask: Ask, caller: Caller) -> list[Demand]:
+    def demands(self, ask: ClientRequest, caller: Caller) -> list[Demand]:
         """What would serve a request, best first."""
         tokens = ask.measure.tokens if ask.operation == "generate" else 0
         guarded = self._guards_tools(ask, caller)
@@ -100,7 +100,7 @@ class Router:
                 return demand
         return None
 
-    def refusal(self, ask: Ask, caller: Caller) -> Failure:
+    def refusal(self, ask: ClientRequest, caller: Caller) -> Failure:
         """Why nothing can serve a request."""
         listing = self.find(ask.model, caller)
         if listing is None:

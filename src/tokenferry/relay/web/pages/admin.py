@@ -3,13 +3,13 @@
 import time
 from typing import Final
 
-from tokenferry.relay.access import manage
 from tokenferry.relay.access.caller import Caller
+from tokenferry.relay.admin import manage
 from tokenferry.relay.core import Relay
-from tokenferry.relay.pages.charts import charts
-from tokenferry.relay.pages.rendering import render
 from tokenferry.relay.store.base import StoreError
 from tokenferry.relay.store.records import Ban
+from tokenferry.relay.web.pages.charts import charts
+from tokenferry.relay.web.pages.rendering import render
 
 _ROWS_SHOWN: Final = 200
 

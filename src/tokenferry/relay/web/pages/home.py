@@ -9,10 +9,10 @@ from weakref import WeakKeyDictionary
 import trio
 
 from tokenferry.relay.access.caller import Caller
+from tokenferry.relay.admin.overview import Load, Overview, WorkerView
 from tokenferry.relay.core import Relay
-from tokenferry.relay.overview import Load, Overview, WorkerView
-from tokenferry.relay.pages.files import installable
-from tokenferry.relay.pages.rendering import render
+from tokenferry.relay.web.pages.files import installable
+from tokenferry.relay.web.pages.rendering import render
 from tokenferry.turn.models import Listing, Model, model_key, plain_name
 
 FRESH_SECONDS: Final = 1.5

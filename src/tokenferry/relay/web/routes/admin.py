@@ -6,12 +6,12 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from quart import Blueprint, Response
 
 from tokenferry.dialects.wire import parse_body, shaped
-from tokenferry.relay.access import manage
-from tokenferry.relay.orders import CancelRequest, DrainWorker, Order
-from tokenferry.relay.routes.context import audience, current_call, json_response
+from tokenferry.relay.admin import manage
+from tokenferry.relay.admin.orders import CancelRequest, DrainWorker, Order
 from tokenferry.relay.store.base import Store
 from tokenferry.relay.store.records import RECORDS, Ban, Claim
 from tokenferry.relay.usage.report import as_csv, columns, report
+from tokenferry.relay.web.routes.context import audience, current_context, json_response
 from tokenferry.turn.failure import Failure, Kind, invalid
 from tokenferry.turn.models import model_key
 from tokenferry.turn.request import Json
@@ -20,16 +20,16 @@ routes = Blueprint("admin", __name__)
 
 
 def _store() -> Store:
-    return current_call().relay.store
+    return current_context().relay.store
 
 
 async def _fields() -> Json:
-    return parse_body(await current_call().small_body())
+    return parse_body(await current_context().small_body())
 
 
 async def _in_force(value: object, status: int = 200) -> Response:
     """Answer only once this relay acts on the change."""
-    await current_call().relay.gate.refresh()
+    await current_context().relay.gate.refresh()
     response = json_response(value, status)
     response.headers["cache-control"] = "no-store"
     return response
@@ -37,17 +37,17 @@ async def _in_force(value: object, status: int = 200) -> Response:
 
 @routes.get("/metrics")
 async def metrics() -> Response:
-    return Response(current_call().relay.metrics.text(), content_type=CONTENT_TYPE_LATEST)
+    return Response(current_context().relay.metrics.text(), content_type=CONTENT_TYPE_LATEST)
 
 
 @routes.get("/admin/status")
 async def status() -> Response:
-    return json_response(await current_call().relay.overview())
+    return json_response(await current_context().relay.overview())
 
 
 @routes.get("/admin/usage")
 async def usage() -> Response:
-    query = current_call().incoming.args
+    query = current_context().incoming.args
     by, style = query.getlist("by") or ["key"], query.get("format", "json").lower()
     rows = await report(_store(), by, shaped(query.get("days"), int | None, "days"))  # type: ignore[arg-type]
     if style == "csv":
@@ -59,7 +59,7 @@ async def usage() -> Response:
 
 @routes.get("/admin/requests")
 async def latest_requests() -> Response:
-    limit = shaped(current_call().incoming.args.get("limit", 100), int, "limit")
+    limit = shaped(current_context().incoming.args.get("limit", 100), int, "limit")
     if not 1 <= limit <= 10_000:
         raise invalid("limit", "must be between 1 and 10000")
     return json_response(await _store().rows(limit))
@@ -101,18 +101,18 @@ async def add_invite() -> Response:
 @routes.post("/join/<secret>")
 @audience("public")
 async def redeem(secret: str) -> Response:
-    call = current_call()
-    call.relay.gate.check_failures(call.caller.address)
+    context = current_context()
+    context.relay.gate.check_failures(context.caller.address)
     name = shaped((await _fields()).get("name"), str, "name")
     if (made := await manage.redeem(_store(), secret, name)) is None:
-        raise call.relay.gate.refusal(
-            call.caller.address, "this invite is unknown, expired or used"
+        raise context.relay.gate.refusal(
+            context.caller.address, "this invite is unknown, expired or used"
         )
     return await _in_force(made, 201)
 
 
 async def _order(order: Order, what: str) -> Response:
-    if not await current_call().relay.order(order):
+    if not await current_context().relay.order(order):
         raise Failure(Kind.NOT_FOUND, f"no such {what} is here")
     return json_response({})
 
@@ -129,7 +129,7 @@ async def cancel_request(id: str) -> Response:
 
 @routes.post("/admin/workers/<id>/ban")
 async def ban_worker(id: str) -> Response:
-    workers = (await current_call().relay.overview()).workers
+    workers = (await current_context().relay.overview()).workers
     if (worker := next((each for each in workers if each.id == id), None)) is None:
         raise Failure(Kind.NOT_FOUND, "no such worker is here")
     await _store().put(ban := Ban(id=worker.caller, worker=worker.name, created=time.time()))

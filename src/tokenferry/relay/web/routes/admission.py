@@ -8,13 +8,19 @@ from urllib.parse import urlsplit
 from quart import Quart, Response
 from quart.wrappers import BaseRequestWebsocket
 
-from tokenferry.relay.access.addresses import address_of
 from tokenferry.relay.access.caller import Caller
+from tokenferry.relay.addresses import address_of
 from tokenferry.relay.core import Relay
-from tokenferry.relay.routes.context import CALL_KEY, Audience, Call, incoming, scope_of
-from tokenferry.relay.server.exchange import SCOPE_KEY, HttpExchange
+from tokenferry.relay.hypercorn_patches.exchange import SCOPE_KEY, HttpExchange
 from tokenferry.relay.settings import RelaySettings
 from tokenferry.relay.store.records import Terms
+from tokenferry.relay.web.routes.context import (
+    CONTEXT_KEY,
+    Audience,
+    RequestContext,
+    incoming,
+    scope_of,
+)
 from tokenferry.turn.failure import Failure, Kind
 
 _PATH_SECRET: Final = "tokenferry.secret"
@@ -111,5 +117,5 @@ async def admit(app: Quart, relay: Relay) -> Response | None:
         caller = await relay.gate.admit(_secrets(source), who, address)
         if caller.key is None:
             _check_keyless(source, relay.settings)
-    scope[CALL_KEY] = Call(relay, source, caller)
+    scope[CONTEXT_KEY] = RequestContext(relay, source, caller)
     return None

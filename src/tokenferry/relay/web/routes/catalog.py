@@ -10,10 +10,15 @@ from tokenferry.dialects import anthropic, gemini
 from tokenferry.dialects.ollama import catalog as ollama
 from tokenferry.dialects.openai import common as openai
 from tokenferry.dialects.wire import parse_body
-from tokenferry.relay.budget import Hold
-from tokenferry.relay.flight.describe import describe
-from tokenferry.relay.routes.context import Call, audience, current_call, json_response
-from tokenferry.relay.routes.gemini import VERBS
+from tokenferry.relay.requests.budget import Hold
+from tokenferry.relay.requests.describe import describe
+from tokenferry.relay.web.routes.context import (
+    RequestContext,
+    audience,
+    current_context,
+    json_response,
+)
+from tokenferry.relay.web.routes.gemini import VERBS
 from tokenferry.turn.failure import Failure, Kind
 from tokenferry.turn.models import Listing
 
@@ -21,15 +26,15 @@ routes = Blueprint("catalog", __name__)
 
 
 def _listings() -> list[Listing]:
-    call = current_call()
-    return call.relay.router.listings(call.caller)
+    context = current_context()
+    return context.relay.router.listings(context.caller)
 
 
-def _listing(call: Call, name: str) -> Listing:
-    router = call.relay.router
-    listing = router.find(router.named(name, call.caller), call.caller)
+def _listing(context: RequestContext, name: str) -> Listing:
+    router = context.relay.router
+    listing = router.find(router.named(name, context.caller), context.caller)
     if listing is None:
-        raise router.unknown(name, call.caller)
+        raise router.unknown(name, context.caller)
     return listing
 
 
@@ -57,7 +62,7 @@ def _api(source: BaseRequestWebsocket) -> ModuleType:
 @routes.get("/v1beta/models")
 @audience("client")
 async def models() -> Response:
-    return json_response(_api(current_call().incoming).model_list(_listings()))
+    return json_response(_api(current_context().incoming).model_list(_listings()))
 
 
 @routes.get("/models/<path:name>")
@@ -65,8 +70,8 @@ async def models() -> Response:
 @routes.get("/v1beta/models/<path:name>")
 @audience("client")
 async def model(name: str) -> Response:
-    call = current_call()
-    return json_response(_api(call.incoming).model_entry(_listing(call, name)))
+    context = current_context()
+    return json_response(_api(context.incoming).model_entry(_listing(context, name)))
 
 
 @routes.get("/api/tags")
@@ -84,12 +89,12 @@ async def running() -> Response:
 @routes.post("/api/show")
 @audience("client")
 async def show() -> Response:
-    call = current_call()
-    relay, body = call.relay, parse_body(await call.small_body())
-    name = relay.router.named(ollama.read_show(body), call.caller)
-    listing, own = _listing(call, name), None
+    context = current_context()
+    relay, body = context.relay, parse_body(await context.small_body())
+    name = relay.router.named(ollama.read_show(body), context.caller)
+    listing, own = _listing(context, name), None
     with Hold(relay.budget) as hold:
-        if seat := relay.router.able_seat(name, call.caller, "describe"):
+        if seat := relay.router.able_seat(name, context.caller, "describe"):
             own = await describe(relay.fleet, seat, hold, verbose=body.get("verbose") is True)
         return json_response(ollama.show(listing, own))
 
@@ -104,10 +109,10 @@ async def version() -> Response:
 @routes.route("/api/<any(blobs):action>/<path:digest>", methods=["POST", "HEAD"])
 @audience("client")
 async def manage(action: str, digest: str = "") -> NoReturn:
-    call = current_call()
+    context = current_context()
     # `ollama run` pulls a model that it does not find, so this is the message that its user sees.
     raise Failure(
         Kind.FORBIDDEN,
         f"`{action}` is not possible through a relay: models are managed on each worker's own "
-        f"machine; {call.relay.router.available(call.caller)}",
+        f"machine; {context.relay.router.available(context.caller)}",
     )

@@ -10,14 +10,14 @@ from quart.wrappers import BaseRequestWebsocket
 
 from tokenferry.dialects.wire import dumps
 from tokenferry.relay.access.caller import Caller
-from tokenferry.relay.budget import Hold
 from tokenferry.relay.core import Relay
-from tokenferry.relay.server.exchange import SCOPE_KEY, HttpExchange, SocketExchange
+from tokenferry.relay.hypercorn_patches.exchange import SCOPE_KEY, HttpExchange, SocketExchange
+from tokenferry.relay.requests.budget import Hold
 from tokenferry.relay.settings import MIB
 from tokenferry.relay.store.records import Role
 from tokenferry.turn.failure import Failure, Kind
 
-CALL_KEY: Final = "tokenferry.call"
+CONTEXT_KEY: Final = "tokenferry.context"
 #: The slowest upload that is waited for, in bytes a second, so that a trickle cannot hold memory.
 _SLOWEST_UPLOAD: Final = 8192
 
@@ -35,7 +35,7 @@ def audience(who: Audience) -> Callable[[View], View]:
     return mark
 
 
-class Call:
+class RequestContext:
     """One admitted request or WebSocket."""
 
     def __init__(self, relay: Relay, incoming: BaseRequestWebsocket, caller: Caller) -> None:
@@ -92,9 +92,9 @@ def scope_of(source: BaseRequestWebsocket) -> dict[str, Any]:
     return source.scope  # type: ignore[return-value]
 
 
-def current_call() -> Call:
-    call: Call = scope_of(incoming())[CALL_KEY]
-    return call
+def current_context() -> RequestContext:
+    context: RequestContext = scope_of(incoming())[CONTEXT_KEY]
+    return context
 
 
 def json_response(value: object, status: int = 200) -> Response:

@@ -12,10 +12,10 @@ from werkzeug.routing import WebsocketMismatch
 from tokenferry.dialects import anthropic, gemini, ollama, openai, textgen
 from tokenferry.dialects.dialect import ErrorShape
 from tokenferry.dialects.wire import dumps
-from tokenferry.relay.routes.admission import tidy_path
-from tokenferry.relay.routes.catalog import speaks_anthropic, speaks_gemini
-from tokenferry.relay.routes.context import incoming, json_response
 from tokenferry.relay.store.base import StoreError
+from tokenferry.relay.web.routes.admission import tidy_path
+from tokenferry.relay.web.routes.catalog import speaks_anthropic, speaks_gemini
+from tokenferry.relay.web.routes.context import incoming, json_response
 from tokenferry.runtime.logs import describe, log
 from tokenferry.turn.failure import Failure, Kind
 

@@ -5,8 +5,8 @@ from typing import Final
 from quart import Blueprint, Response
 
 from tokenferry.dialects import gemini
-from tokenferry.relay.routes.context import audience, current_call
-from tokenferry.relay.routes.inference import answer
+from tokenferry.relay.web.routes.context import audience, current_context
+from tokenferry.relay.web.routes.inference import answer
 from tokenferry.turn.failure import Failure, Kind
 from tokenferry.turn.request import Request
 
@@ -29,7 +29,7 @@ async def run(target: str) -> Response:
     model, _, verb = target.rpartition(":")  # a model's name may hold colons too
     if verb not in VERBS:
         raise Failure(Kind.NOT_FOUND, f"the URL must end in :VERB, one of {', '.join(_VERBS)}")
-    sse = current_call().incoming.args.get("alt", "").lower() == "sse"
+    sse = current_context().incoming.args.get("alt", "").lower() == "sse"
 
     def amend(request: Request) -> None:
         request.model, request.stream = model, verb.startswith("stream")

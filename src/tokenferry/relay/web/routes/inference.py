@@ -9,11 +9,11 @@ from tokenferry.dialects import anthropic, ollama, openai, responses
 from tokenferry.dialects.dialect import Dialect
 from tokenferry.dialects.writer import StreamWriter
 from tokenferry.link.frames import engine_headers
-from tokenferry.relay.budget import Hold
-from tokenferry.relay.flight.ask import Ask
-from tokenferry.relay.flight.flight import Flight
-from tokenferry.relay.flight.outlets import Outlet, StreamedReply, WholeReply
-from tokenferry.relay.routes.context import Call, audience, current_call
+from tokenferry.pipeline.request import ClientRequest
+from tokenferry.relay.requests.budget import Hold
+from tokenferry.relay.requests.handler import RequestHandler
+from tokenferry.relay.requests.replies import ClientReply, StreamedReply, WholeReply
+from tokenferry.relay.web.routes.context import RequestContext, audience, current_context
 from tokenferry.turn.failure import Failure, invalid
 from tokenferry.turn.request import Request
 
@@ -47,22 +47,22 @@ def _as_it_is(request: Request) -> None:
     pass
 
 
-def _says(call: Call, header: str) -> bool | None:
-    word = call.incoming.headers.get(header, "").strip().lower()
+def _says(context: RequestContext, header: str) -> bool | None:
+    word = context.incoming.headers.get(header, "").strip().lower()
     if word and word not in _WORDS:
         raise invalid(header, "must be yes or no")
     return _WORDS.get(word)
 
 
 async def serve_request(
-    call: Call,
+    context: RequestContext,
     dialect: Dialect,
     read_body: Callable[[Hold], Awaitable[bytes]],
     amend: Callable[[Request], None],
-    open_outlet: Callable[[Ask], Outlet],
+    open_outlet: Callable[[ClientRequest], ClientReply],
 ) -> None:
     """One request's whole way, from its limits to its record. Raises what it could not send."""
-    relay, caller = call.relay, call.caller
+    relay, caller = context.relay, context.caller
 
     def complete(request: Request) -> None:
         amend(request)
@@ -73,12 +73,12 @@ async def serve_request(
         relay.check_capacity()
         with Hold(relay.budget) as hold, relay.meter.allowance(caller) as allowance:
             await allowance.enter()
-            ask = await Ask.read(dialect, await read_body(hold), complete)
-            ask.headers = engine_headers(call.incoming.headers.get)
-            ask.may_continue = _says(call, "x-tokenferry-continue") is not False
-            ask.untrusted_tools = bool(_says(call, "x-tokenferry-untrusted-tools"))
+            ask = await ClientRequest.read(dialect, await read_body(hold), complete)
+            ask.headers = engine_headers(context.incoming.headers.get)
+            ask.may_continue = _says(context, "x-tokenferry-continue") is not False
+            ask.untrusted_tools = bool(_says(context, "x-tokenferry-untrusted-tools"))
             await allowance.fit(ask, relay.settings.max_output_tokens)
-            flight = Flight(relay, ask, allowance, open_outlet(ask), hold)
+            flight = RequestHandler(relay, ask, allowance, open_outlet(ask), hold)
             await flight.run()
     except Failure as failure:
         outcome = failure.kind.value
@@ -89,20 +89,20 @@ async def serve_request(
 
 
 async def answer(dialect: Dialect, amend: Callable[[Request], None] = _as_it_is) -> Response:
-    call = current_call()
+    context = current_context()
 
-    def open_outlet(ask: Ask) -> Outlet:
+    def open_outlet(ask: ClientRequest) -> ClientReply:
         if ask.stream and isinstance(ask.writer, StreamWriter):
-            return StreamedReply(call.exchange, ask.writer)
-        return WholeReply(call.exchange, ask.writer)
+            return StreamedReply(context.exchange, ask.writer)
+        return WholeReply(context.exchange, ask.writer)
 
-    await serve_request(call, dialect, call.body, amend, open_outlet)
+    await serve_request(context, dialect, context.body, amend, open_outlet)
     return Response()  # the exchange has sent the real one
 
 
 @audience("client")
 async def by_path() -> Response:
-    return await answer(PATHS[current_call().incoming.path])
+    return await answer(PATHS[current_context().incoming.path])
 
 
 for _path in PATHS:

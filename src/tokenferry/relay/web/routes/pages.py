@@ -7,9 +7,9 @@ import trio
 from quart import Blueprint, Response
 
 from tokenferry.dialects.ollama.catalog import GREETING
-from tokenferry.relay.pages import admin, files, home
-from tokenferry.relay.pages.rendering import render
-from tokenferry.relay.routes.context import audience, current_call, scope_of
+from tokenferry.relay.web.pages import admin, files, home
+from tokenferry.relay.web.pages.rendering import render
+from tokenferry.relay.web.routes.context import audience, current_context, scope_of
 from tokenferry.turn.failure import Failure, Kind
 
 routes = Blueprint("pages", __name__)
@@ -34,14 +34,14 @@ def _html(text: str) -> Response:
 
 def _shell(template: str, depth: int) -> Response:
     """A page `depth` segments below the relay's root, with links that hold for its URL as typed."""
-    call = current_call()
-    typed = scope_of(call.incoming)["raw_path"].split(b"/")
+    context = current_context()
+    typed = scope_of(context.incoming)["raw_path"].split(b"/")
     named = [place for place, segment in enumerate(typed) if segment]
     if depth:
         root = "../" * (len(typed) - 1 - named[-min(depth, len(named))]) or "./"
     else:
         root = f"./{quote(typed[-1], safe='%')}/" if typed[-1] else "./"
-    is_open = call.relay.settings.is_open_to("client")
+    is_open = context.relay.settings.is_open_to("client")
     return _html(render(template, root=root, open=is_open, may_lack_slash=not named))
 
 
@@ -49,7 +49,7 @@ def _file(file: files.File | None) -> Response:
     if file is None:
         raise Failure(Kind.NOT_FOUND, "the relay serves no file of that name")
     headers = {"etag": f'"{file.etag}"', "cache-control": "no-cache"}
-    if current_call().incoming.if_none_match.contains_weak(file.etag):
+    if current_context().incoming.if_none_match.contains_weak(file.etag):
         return Response(b"", 304, headers)
     return Response(file.data, 200, headers, content_type=file.content_type)
 
@@ -57,7 +57,7 @@ def _file(file: files.File | None) -> Response:
 @routes.get("/")
 @audience("public")
 async def home_page() -> Response:
-    incoming = current_call().incoming
+    incoming = current_context().incoming
     if any(kind.lower() == "text/html" and wish for kind, wish in incoming.accept_mimetypes):
         return _shell("home.html", 0)
     # A proxy may pass `/llm` on as `/`. From there, only a bare query leads back to the relay.
@@ -88,18 +88,18 @@ async def static_file(name: str) -> Response:
 @routes.get("/install/<name>")
 @audience("public")
 async def wheel(name: str) -> Response:
-    source = current_call().relay.settings.install_source
+    source = current_context().relay.settings.install_source
     return _file(await trio.to_thread.run_sync(files.wheel, source, name))
 
 
 @routes.get("/fragment")
 @audience("client")
 async def home_fragment() -> Response:
-    call = current_call()
-    return _html(await home.fragment(call.relay, call.caller))
+    context = current_context()
+    return _html(await home.fragment(context.relay, context.caller))
 
 
 @routes.get("/admin/fragment")
 async def admin_fragment() -> Response:
-    call = current_call()
-    return _html(await admin.fragment(call.relay, call.caller))
+    context = current_context()
+    return _html(await admin.fragment(context.relay, context.caller))

@@ -5,7 +5,7 @@ from typing import Final
 import trio
 from quart import Blueprint, Response
 
-from tokenferry.relay.routes.context import audience, current_call, json_response
+from tokenferry.relay.web.routes.context import audience, current_context, json_response
 
 routes = Blueprint("probe", __name__)
 
@@ -19,29 +19,29 @@ PAUSE_SECONDS: Final = 1.0
 @audience("public")
 async def stream() -> Response:
     """Two events with a pause between, sent as an answer is."""
-    call = current_call()
-    call.relay.check_capacity()
+    context = current_context()
+    context.relay.check_capacity()
     headers = {
         "content-type": "text/event-stream",
         "cache-control": "no-cache",
         "x-accel-buffering": "no",
     }
-    await call.exchange.start(200, headers, more_at_once=True)
-    await call.exchange.write(b"data: first\n\n")
+    await context.exchange.start(200, headers, more_at_once=True)
+    await context.exchange.write(b"data: first\n\n")
     await trio.sleep(PAUSE_SECONDS)
-    await call.exchange.end(b"data: last\n\n")
+    await context.exchange.end(b"data: last\n\n")
     return Response()  # the exchange has sent the real one
 
 
 @routes.websocket(SOCKET)
 @audience("public")
 async def socket() -> None:
-    await current_call().socket.accept()
+    await current_context().socket.accept()
 
 
 @routes.get(WORKERS)
 @audience("worker")
 async def workers() -> Response:
     """For a worker key, which may list no models."""
-    fleet = current_call().relay.fleet
+    fleet = current_context().relay.fleet
     return json_response({"workers": sum(bool(each.engines) for each in fleet.workers.values())})

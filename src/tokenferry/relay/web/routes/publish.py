@@ -5,9 +5,9 @@ from typing import Final
 import trio
 from quart import Blueprint, Response
 
-from tokenferry.relay.routes import errors
-from tokenferry.relay.routes.context import audience, current_call
-from tokenferry.relay.uberlama.worker import UberlamaWorker, read_inventory
+from tokenferry.relay.web.routes import errors
+from tokenferry.relay.web.routes.context import audience, current_context
+from tokenferry.relay.workers.uberlama.worker import UberlamaWorker, read_inventory
 from tokenferry.turn.failure import Failure
 
 routes = Blueprint("publish", __name__)
@@ -21,14 +21,16 @@ REFUSAL_SECONDS: Final = 3.0
 @routes.websocket("/publish")
 @audience("worker")
 async def publish() -> None:
-    call = current_call()
-    with call.relay.door.entering(call.caller) as entry:
+    context = current_context()
+    with context.relay.door.entering(context.caller) as entry:
         await trio.sleep(WELCOME_SECONDS)
-        if inventory := await read_inventory(call.socket):
-            name = f"{call.caller.key.name[:48]} (uberlama)" if call.caller.key else "uberlama"
-            worker = UberlamaWorker(call.relay.fleet, name, inventory, trusted=entry.trusted)
+        if inventory := await read_inventory(context.socket):
+            name = (
+                f"{context.caller.key.name[:48]} (uberlama)" if context.caller.key else "uberlama"
+            )
+            worker = UberlamaWorker(context.relay.fleet, name, inventory, trusted=entry.trusted)
             entry.admit(worker)
-            await worker.serve(call.socket)
+            await worker.serve(context.socket)
         else:
             await trio.sleep(REFUSAL_SECONDS)
 

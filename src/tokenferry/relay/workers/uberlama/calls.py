@@ -6,7 +6,7 @@ from tokenferry.dialects import ollama
 from tokenferry.dialects.dialect import Dialect, EngineSide
 from tokenferry.dialects.openai.common import SAMPLING
 from tokenferry.link.frames import Start
-from tokenferry.relay.uberlama.line import Unable
+from tokenferry.relay.workers.uberlama.channel import Unable
 from tokenferry.turn.failure import Kind, uncarried
 from tokenferry.turn.models import THINKING, Model
 from tokenferry.turn.request import Json, Request

@@ -13,8 +13,8 @@ from msgspec import Raw, Struct
 
 from tokenferry.dialects.wire import dumps
 from tokenferry.link.frames import ProtocolError
-from tokenferry.relay.server.exchange import SocketExchange
-from tokenferry.relay.uberlama.inventory import decoded
+from tokenferry.relay.hypercorn_patches.exchange import SocketExchange
+from tokenferry.relay.workers.uberlama.inventory import decoded
 from tokenferry.turn.failure import Failure, Kind
 from tokenferry.turn.request import Json
 
@@ -56,7 +56,7 @@ class _Ending(Struct):
     error: Any = None
 
 
-class Line:
+class Channel:
     """For one task's use."""
 
     def __init__(self, socket: SocketExchange, fence_model: str) -> None:

@@ -9,10 +9,10 @@ from tokenferry.dialects.reader import Reader
 from tokenferry.dialects.table import DIALECTS, read_request
 from tokenferry.link.credit import WINDOW, divide, weight
 from tokenferry.link.frames import Start
-from tokenferry.relay.flight.job import Job
-from tokenferry.relay.uberlama.calls import Call, prepare
-from tokenferry.relay.uberlama.inventory import Inventory
-from tokenferry.relay.uberlama.line import Line
+from tokenferry.relay.workers.attempt import Job
+from tokenferry.relay.workers.uberlama.calls import Call, prepare
+from tokenferry.relay.workers.uberlama.channel import Channel
+from tokenferry.relay.workers.uberlama.inventory import Inventory
 from tokenferry.runtime.bodies import read_aside
 from tokenferry.runtime.wakeup import Wakeup
 from tokenferry.turn.events import ArgumentsDelta, CallStart, Done, Dropped, Event, Usage
@@ -33,7 +33,7 @@ class Abandoned(Exception):
     """The relay no longer wants the answer."""
 
 
-class Errand:
+class UberlamaJob:
     def __init__(self, job: Job, start: Start, body: bytes) -> None:
         self.job = job
         self.start = start
@@ -60,7 +60,7 @@ class Errand:
             self._credit -= weight(piece)
             self.job.deliver([piece], trio.current_time())
 
-    async def run(self, line: Line, inventory: Inventory) -> None:
+    async def run(self, line: Channel, inventory: Inventory) -> None:
         """Deliver the answer, or raise `Failure` or `Abandoned`. The line may then be busy."""
         self._check_wanted()
         own, name = DIALECTS[self.start.dialect], self.start.model
@@ -85,7 +85,7 @@ class Errand:
             await check_abilities()
             raise Failure(Kind.ENGINE_ERROR, _NO_REASON)
 
-    async def _generate(self, line: Line, call: Call, request: Request) -> bool:
+    async def _generate(self, line: Channel, call: Call, request: Request) -> bool:
         """Returns whether anything came. So does `_embed`."""
         reader = call.route.reader(request)
         if not (payload := await self._ask(line, call, call.body)):
@@ -98,7 +98,7 @@ class Errand:
         reader.end()
         return True
 
-    async def _embed(self, line: Line, call: Call, request: Request) -> bool:
+    async def _embed(self, line: Channel, call: Call, request: Request) -> bool:
         """A batch's reply is one line, so the first vector is measured to size the batches."""
         done, size, tokens = 0, 1, 0
         while True:
@@ -117,7 +117,7 @@ class Errand:
                 return True
             size = max(_SAFE_LINE * size // len(payload), 1)
 
-    async def _ask(self, line: Line, call: Call, body: Json) -> bytes | None:
+    async def _ask(self, line: Channel, call: Call, body: Json) -> bytes | None:
         self._check_wanted()
         await line.send(call.route.path, body)
         return await line.next()

@@ -7,12 +7,12 @@ import trio
 
 from tokenferry.dialects.table import DIALECTS
 from tokenferry.link.frames import EngineOffer, ProtocolError, Start
-from tokenferry.relay.fleet import Fleet, Worker
-from tokenferry.relay.flight.job import Job
-from tokenferry.relay.server.exchange import SocketExchange
-from tokenferry.relay.uberlama.errand import Abandoned, Errand
-from tokenferry.relay.uberlama.inventory import Inventory
-from tokenferry.relay.uberlama.line import Closed, Line, Unable
+from tokenferry.relay.hypercorn_patches.exchange import SocketExchange
+from tokenferry.relay.workers.attempt import Job
+from tokenferry.relay.workers.fleet import Fleet, Worker
+from tokenferry.relay.workers.uberlama.channel import Channel, Closed, Unable
+from tokenferry.relay.workers.uberlama.inventory import Inventory
+from tokenferry.relay.workers.uberlama.job import Abandoned, UberlamaJob
 from tokenferry.runtime.logs import log
 from tokenferry.turn.events import Failed
 from tokenferry.turn.failure import Failure, Kind
@@ -41,7 +41,7 @@ class UberlamaWorker(Worker):
         super().__init__(name, frozenset(DIALECTS), trusted=trusted)
         self._fleet = fleet
         self._inventory = inventory
-        self._errands: dict[Job, Errand] = {}
+        self._errands: dict[Job, UberlamaJob] = {}
         #: The far end is at work on something that no job waits for.
         self._occupied = False
         self._scope = trio.CancelScope()
@@ -54,7 +54,7 @@ class UberlamaWorker(Worker):
         log.info("worker joined", worker=self.name, id=self.id)
         try:
             with self._scope:
-                await self._work(Line(socket, self._inventory.smallest))
+                await self._work(Channel(socket, self._inventory.smallest))
         except Closed as error:
             self._reason = str(error)
         except ProtocolError as error:
@@ -66,7 +66,7 @@ class UberlamaWorker(Worker):
                 job.lose()
             log.info("worker left", worker=self.name, id=self.id, reason=self._reason)
 
-    async def _work(self, line: Line) -> NoReturn:
+    async def _work(self, line: Channel) -> NoReturn:
         while True:
             self._occupied = False
             self._offer()
@@ -79,7 +79,7 @@ class UberlamaWorker(Worker):
             if not self._errands and trio.current_time() >= idle_until:
                 await self._take_pulse(line)
 
-    async def _run(self, errand: Errand, line: Line) -> None:
+    async def _run(self, errand: UberlamaJob, line: Channel) -> None:
         with contextlib.suppress(Abandoned):
             try:
                 await errand.run(line, self._inventory)
@@ -97,7 +97,7 @@ class UberlamaWorker(Worker):
         ports = (seat.engine.handle for seat in (pool.seats.values() if pool else ()))
         return any(not isinstance(port.worker, UberlamaWorker) for port in ports)
 
-    async def _take_pulse(self, line: Line) -> None:
+    async def _take_pulse(self, line: Channel) -> None:
         self._occupied = True
         self._offer()
         with trio.move_on_after(_PULSE_SECONDS):
@@ -113,7 +113,7 @@ class UberlamaWorker(Worker):
             self._fleet.offer(self, offers)
 
     def start(self, job: Job, start: Start, body: bytes) -> None:
-        self._errands[job] = Errand(job, start, body)
+        self._errands[job] = UberlamaJob(job, start, body)
         self._idle.cancel()
 
     def forget(self, job: Job, *, cancel: bool) -> None:

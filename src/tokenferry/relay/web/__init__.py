@@ -1,0 +1,1 @@
+"""What clients and browsers call: the routes and the pages."""
