@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.abc import Loader, MetaPathFinder
+from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any, Final
@@ -16,6 +16,7 @@ ALIASES: Final = {
     "relay.access.door": "relay.workers.admission Door=WorkerAdmission Entry=WorkerAdmission",
     "relay.access.gate": "relay.access.authenticator Gate=Authenticator",
     "relay.access.manage": "relay.admin.manage",
+    "relay.access.window": "relay.access.meter",
     "relay.budget": "relay.requests.budget",
     "relay.cluster.guest": "relay.cluster.forwarded Guest=ForwardedRequest",
     "relay.cluster.messages": "relay.cluster.messages Entry=WorkerEntry Parcel=FrameBatch",
@@ -23,22 +24,28 @@ ALIASES: Final = {
     "relay.fleet": "relay.workers.fleet Port=EngineHandle",
     "relay.flight": "relay.requests",
     "relay.flight.ask": "pipeline.request Ask=ClientRequest",
+    "relay.flight.describe": "relay.web.routes.catalog",
     "relay.flight.flight": "relay.requests.handler Flight=RequestHandler",
     "relay.flight.job": "relay.workers.attempt Job=Attempt",
     "relay.flight.outlets": "relay.requests.replies Outlet=ClientReply",
-    "relay.flight.own_job": "relay.requests.local_attempt OwnJob=LocalAttempt",
-    "relay.flight.retry": "pipeline.attempts pipeline.quarantine Retries=Attempts",
-    "relay.flight.describe": "relay.web.routes.catalog",
+    "relay.flight.own_job": "relay.workers.attempt OwnJob=LocalAttempt",
+    "relay.flight.retry": "pipeline.attempts Retries=Attempts",
     "relay.flight.transcript": "pipeline.transcript",
     "relay.flight.waiting": "relay.requests.waiting Waiting=SlotWait",
     "relay.orders": "relay.admin.orders",
     "relay.overview": "relay.admin.overview",
     "relay.pages": "relay.web.pages",
+    "relay.pages.admin": "relay.web.routes.pages fragment=admin_fragment",
     "relay.routes": "relay.web.routes",
-    "relay.routes.context": "relay.web.routes.context Call=RequestContext CALL_KEY=CONTEXT_KEY"
+    "relay.routes.context": "relay.web.routes.context Call=Context CALL_KEY=CONTEXT_KEY"
     " current_call=current_context",
+    "relay.routes.gemini": "relay.web.routes.inference run=by_verb",
+    "relay.routes.probe": "relay.web.routes.service",
+    "relay.routes.publish": "relay.web.routes.workers",
+    "relay.routes.service": "relay.web.routes.service relay.web.routes.workers",
     "relay.routing": "relay.workers.routing",
     "relay.server": "relay.hypercorn_patches",
+    "relay.server.connection": "relay.hypercorn_patches.connection relay.hypercorn_patches.hosting",
     "relay.uberlama": "relay.workers.uberlama",
     "relay.uberlama.errand": "relay.workers.uberlama.job Errand=UberlamaJob",
     "relay.uberlama.line": "relay.workers.uberlama.channel Line=Channel",
@@ -58,52 +65,31 @@ def _row(module: str) -> tuple[list[str], dict[str, str]]:
     return homes, dict(word.split("=") for word in words if "=" in word)
 
 
-class _Alias(ModuleType):
-    """Reads and writes go to a name's new home, so patching the old path still has its effect."""
-
-    def _home(self, name: str) -> tuple[ModuleType, str] | None:
-        homes, renamed = _row(self.__name__)
-        name = renamed.get(name, name)
-        for home in map(import_module, () if name.startswith("__") else homes):
-            # A package's modules have aliases of their own.
-            if name in vars(home) and f"{home.__name__}.{name}" not in sys.modules:
-                return home, name
-        return None
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "__all__":
-            homes, renamed = _row(self.__name__)
-            return [*renamed, *(n for h in homes for n in vars(import_module(h)) if n[0] != "_")]
-        if home := self._home(name):
-            return getattr(*home)
-        raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
-
-    def __setattr__(self, name: str, value: object) -> None:
-        home, name = self._home(name) or (self, name)
-        vars(home)[name] = value
+class _Loader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        """The old path gives the new module itself, so that patching either has the same effect."""
+        homes, renamed = _row(self.name)
+        if homes[0] == self.name:
+            super().exec_module(module)
+        home, *others = map(import_module, homes)
+        if hasattr(home, "__path__") and home is not module:
+            return  # a package stays empty, so that its modules come through their own rows
+        names = {k: v for each in (*others, home) for k, v in vars(each).items() if k[:2] != "__"}
+        names |= {old: names[new] for old, new in renamed.items()}
+        if all(getattr(home, old, names[old]) is names[old] for old in renamed):
+            sys.modules[self.name] = module = home  # unless an old name means something else there
+        vars(module).update(names)
 
 
-class _Finder(MetaPathFinder, Loader):
+class _Finder(MetaPathFinder):
     def find_spec(self, name: str, path: Sequence[str] | None, _: Any = None) -> ModuleSpec | None:
         if not name.startswith(_ROOT) or not (homes := _row(name)[0]):
             return None
         if homes[0] != name:
-            import_module(homes[0])
-            return ModuleSpec(name, self, is_package=True)
+            return ModuleSpec(name, _Loader(name, ""), is_package=True)
         if (spec := PathFinder.find_spec(name, path)) and spec.origin:
-            spec.loader = _SourceWithAliases(name, spec.origin)
+            spec.loader = _Loader(name, spec.origin)
         return spec
 
-    def create_module(self, spec: ModuleSpec) -> ModuleType:
-        return _Alias(spec.name)
 
-    def exec_module(self, module: ModuleType) -> None:
-        pass
-
-
-class _SourceWithAliases(SourceFileLoader):
-    create_module = _Finder.create_module  # type: ignore[assignment]
-
-
-def install() -> None:
-    sys.meta_path.insert(0, _Finder())
+sys.meta_path.insert(0, _Finder())

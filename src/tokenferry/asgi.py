@@ -2,7 +2,7 @@
 
 Settings come from `TOKENFERRY_*` variables and the file that `TOKENFERRY_CONFIG` names. Importing
 this module wraps hypercorn's serving function, because an ASGI app has no other way to guard
-connections or to hear of SIGTERM before its streams are cut.
+connections or to hear of SIGTERM before its streams are cut. ASGI middleware may wrap `app`.
 """
 
 import sys
@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 
 import hypercorn.trio.run
 from hypercorn.config import Config, Sockets
+from hypercorn.typing import AppWrapper
 
 from tokenferry.cli.options import load_settings
 from tokenferry.relay.app import RelayApp
@@ -21,13 +22,14 @@ app = RelayApp()
 
 
 async def _serve(
-    _wrapped: object,
+    loaded: AppWrapper,
     config: Config,
     *,
     sockets: Sockets | None = None,
     shutdown_trigger: Callable[[], Awaitable[None]] | None = None,
     **_: object,
 ) -> None:
+    app.outermost = loaded
     try:
         settings = load_settings(RelaySettings)
         async with serving(settings, app, (config, sockets or config.create_sockets())) as server:

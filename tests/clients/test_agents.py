@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from tokenferry.relay.flight import outlets
 
 from tests.clients.agents import AGENTS, run_agent
 from tests.support.engine import Hold
@@ -10,7 +11,6 @@ from tests.support.programs import agent
 from tests.support.real import add_long_model, ollama_server
 from tests.support.stack import in_thread, until
 from tests.support.wires import Call, End, Say, Think
-from tokenferry.relay.flight import outlets
 
 pytestmark = pytest.mark.real
 
@@ -47,7 +47,7 @@ async def test_a_tool_round_trip_after_a_long_silence(stack, tmp_path, monkeypat
 
     async def end_silence():
         flight = await until(lambda: next(iter(relay.core.flights.values()), None), 200)
-        await until(lambda: flight._outlet._started)
+        await until(lambda: flight._reply._started)
         silence.release()
 
     relay, engine = await stack.simple("llama.cpp", script, context=131072)
@@ -95,7 +95,7 @@ async def test_real_ollama_takes_an_agents_first_request_whole_or_not_at_all(
 
     async def capture():
         flight = await until(lambda: next(iter(relay.core.flights.values()), None), 200)
-        sent.append(json.loads(flight.ask.body))
+        sent.append(json.loads(flight.request.body))
         silence.release()
 
     sent = []

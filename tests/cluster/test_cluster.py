@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 
 import pytest
+from tokenferry.relay.cluster.post import Post
 
 from tests.support.engine import Hold
 from tests.support.keys import Admin, bearer, new_key
@@ -11,7 +12,6 @@ from tests.support.raw import Later, RawClient, http_request, raw_worker
 from tests.support.stack import QUESTION, Stack, in_thread, text_of, until
 from tests.support.wires import End, Say
 from tokenferry.link.frames import Leaving
-from tokenferry.relay.cluster.post import Post
 from tokenferry.turn.events import Done, TextDelta
 
 pytestmark = pytest.mark.real
@@ -40,7 +40,7 @@ async def pair(stack, script=None, **worker):
 
 
 def guests(relay):
-    return sum(len(peer.guests) for peer in relay.core.backend.peers.values())
+    return sum(len(peer.forwarded) for peer in relay.core.backend.peers.values())
 
 
 def has_text(relay):

@@ -1,6 +1,7 @@
 """Relays, workers and scripted engines in the test's own Trio run, joined by real sockets."""
 
 import json
+import math
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -155,6 +156,8 @@ class Stack:
                         limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
                     ) as http,
                 ):
+                    # Shedding goes by real time, so a loaded machine would set it off.
+                    server.relay.connections.shedder.patience = math.inf
                     task_status.started(running := RunningRelay(server, scope, http))
                     await trio.sleep_forever()
             running.closed.set()

@@ -65,11 +65,11 @@ async def _run(settings: Any) -> None:
     async with serving(relay, listening=listening) as server, trio.open_nursery() as nursery:
         # Neither key is stored, so that starts leave no live keys behind.
         own, sharing.key = Key.make("up", "worker")
-        server.relay.gate.lend(own)
+        server.relay.authenticator.lend(own)
         secret = None
         if not relay.open_clients:
             client, secret = Key.make("up", "client")
-            server.relay.gate.lend(client)
+            server.relay.authenticator.lend(client)
         invite = partial(_invite, server, public.url, secret)
         nursery.start_soon(_work, server, sharing, settings.model, invite)
         await run_as_process(server)

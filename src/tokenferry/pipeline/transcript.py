@@ -5,22 +5,8 @@ from typing import assert_never
 from msgspec import structs
 
 from tokenferry.pipeline.request import ClientRequest
-from tokenferry.turn.events import (
-    ArgumentsDelta,
-    CallStart,
-    Choice,
-    Done,
-    Dropped,
-    Event,
-    Extra,
-    Failed,
-    Opaque,
-    Signature,
-    TextDelta,
-    ThinkingDelta,
-    Usage,
-    Vector,
-)
+from tokenferry.turn import events
+from tokenferry.turn.events import Done, Event, Extra, TextDelta, Usage, Vector
 from tokenferry.turn.failure import Failure, Kind
 
 
@@ -29,8 +15,9 @@ def _misbehaved(how: str) -> Failure:
 
 
 class Transcript:
-    def __init__(self, ask: ClientRequest) -> None:
-        self._ask = ask
+    def __init__(self, request: ClientRequest) -> None:
+        self._request = request
+        self._takes_text = TextDelta in request.operation.events
         self.text: list[str] = []
         self.tokens = 0
         self._other_tokens = 0  # those that are not text
@@ -41,7 +28,7 @@ class Transcript:
         self._vectors = 0
         self._choice = 0
         self._in_call: set[int] = set()  # the choices whose latest block is a tool call
-        self._earlier = (0, 0)
+        self._earlier = (0, 0)  # tokens from earlier attempts: of text, and in all
         self._served: dict[str, int] = {}
         self._owner: str | None = None
 
@@ -60,61 +47,50 @@ class Transcript:
 
     def admit(self, event: Event) -> Event | None:
         """Return the event as the client should have it, if at all. Raises for a failed attempt."""
-        generating = self._ask.operation == "generate"
-        if type(event) is TextDelta and generating:
+        if type(event) is TextDelta and self._takes_text:
             self.text.append(event.text)
             self.tokens += event.tokens
             if self._in_call:
                 self._in_call.discard(self._choice)
             return event
         match event:
-            case Failed():
+            case events.Failed():
                 raise event.failure()
             case Done():
                 return self._complete(event)
-            case Dropped(fields):
+            case events.Dropped(fields):
                 self.dropped = fields
                 return None
+            case _ if type(event) not in self._request.operation.events:
+                raise _misbehaved("a reply of the wrong kind")
             case Vector(data):
                 self._vectors += 1
-                if self._vectors > self._ask.vectors or len(data) % 8:
+                if self._vectors > self._request.inputs or len(data) % 8:
                     raise _misbehaved("an embedding that was not asked for")
-            case Opaque():
-                if self._ask.operation != "rerank":
-                    raise _misbehaved("a reply of the wrong kind")
-            case _ if not generating:
-                raise _misbehaved("a reply of the wrong kind")
-            case _:
-                return self._admit_generated(event)
-        return event
-
-    def _admit_generated(
-        self,
-        event: TextDelta | ThinkingDelta | CallStart | ArgumentsDelta | Choice | Signature | Extra,
-    ) -> Event | None:
-        match event:
-            case TextDelta() | ThinkingDelta():
+            case events.Opaque():
+                pass
+            case TextDelta() | events.ThinkingDelta():
                 self.tokens += event.tokens
                 self._other_tokens += event.tokens
                 self._in_call.discard(self._choice)
-            case CallStart():
+            case events.CallStart():
                 self.cannot_resume = True
                 self._in_call.add(self._choice)
-            case ArgumentsDelta():
+            case events.ArgumentsDelta():
                 if self._choice not in self._in_call:
                     raise _misbehaved("arguments outside a tool call")
                 self.tokens += event.tokens
                 self._other_tokens += event.tokens
-            case Choice(index):
-                if index >= self._ask.choices:
+            case events.Choice(index):
+                if index >= self._request.choices:
                     raise _misbehaved("more choices than were asked for")
                 self._choice, self.cannot_resume = index, True
-                return event if self._ask.choices > 1 else None
-            case Signature(origin) | Extra(origin):
-                if origin != self._ask.dialect.name:
+                return event if self._request.choices > 1 else None
+            case events.Signature(origin) | Extra(origin):
+                if origin != self._request.dialect.name:
                     return None
-                self.cannot_resume |= isinstance(event, Extra) and not event.incidental
                 if not (isinstance(event, Extra) and event.incidental):
+                    self.cannot_resume |= isinstance(event, Extra)
                     self._in_call.discard(self._choice)
             case _:
                 assert_never(event)
@@ -122,16 +98,16 @@ class Transcript:
 
     def _complete(self, done: Done) -> Done:
         """Count the whole answer: to the engine that continued it, its start was prompt."""
-        if self._vectors != self._ask.vectors:
+        if Vector in self._request.operation.events and self._vectors != self._request.inputs:
             raise _misbehaved("too few embeddings")
         text_before, before = self._earlier
         told = done.usage or Usage()
-        prompt = max(told.input - text_before, 0) or self._ask.measure.tokens
+        prompt = max(told.input - text_before, 0) or self._request.measure.tokens
         self.usage = Usage(
             input=prompt,
             output=before + told.output if told.output else self.tokens,
             cached=min(told.cached, prompt),
             thinking=min(told.thinking, told.output),
         )
-        native = done.extra and done.extra.origin == self._ask.dialect.name and not before
+        native = done.extra and done.extra.origin == self._request.dialect.name and not before
         return structs.replace(done, usage=self.usage, extra=done.extra if native else None)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from hypercorn.typing import AppWrapper
 from quart import Response
 from quart.sessions import SessionInterface
 from quart_trio import QuartTrio
@@ -13,13 +14,11 @@ from tokenferry.relay.web.routes import (
     admission,
     catalog,
     errors,
-    gemini,
     inference,
     pages,
-    probe,
-    publish,
     service,
     textgen,
+    workers,
 )
 from tokenferry.relay.web.routes.context import CONTEXT_KEY
 
@@ -36,11 +35,13 @@ class RelayApp(QuartTrio):
 
     #: Set by whoever serves the app, once the store is open.
     relay: Relay
+    #: What the server is to call, if middleware wraps this app.
+    outermost: AppWrapper | None = None
 
     def __init__(self) -> None:
         super().__init__("tokenferry.relay", static_folder=None)
         self.config["MAX_CONTENT_LENGTH"] = None  # routes read bodies themselves, within limits
-        for module in (inference, gemini, textgen, catalog, service, publish, probe, admin, pages):
+        for module in (inference, textgen, catalog, service, workers, admin, pages):
             self.register_blueprint(module.routes)
         self.before_request(self._admit)
         self.before_websocket(self._admit)
@@ -59,4 +60,5 @@ class RelayApp(QuartTrio):
         try:
             await super().__call__(scope, receive, send)
         finally:
-            scope.pop(CONTEXT_KEY, None)  # it holds the request, which holds the scope
+            if context := scope.pop(CONTEXT_KEY, None):
+                context.incoming.view_args = None  # or the two would keep each other alive

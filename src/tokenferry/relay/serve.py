@@ -64,9 +64,10 @@ async def serving(
             await relay.drain()
 
         async def serve(task_status: trio.TaskStatus[list[str]]) -> None:
-            await host(ASGIWrapper(app), config, sockets, relay.connections, drained, task_status)
+            outermost = app.outermost or ASGIWrapper(app)
+            await host(outermost, config, sockets, relay.connections, drained, task_status)
             with trio.move_on_after(_LAST_SAVE_SECONDS):
-                await relay.books.save()
+                await relay.recorder.save()
                 await backend.leave()
             stopped.set()
 
@@ -110,7 +111,7 @@ async def run_as_process(
 
     async with trio.open_nursery() as nursery:
         await nursery.start(watch_signals, server.stopping.set, hurry)
-        nursery.start_soon(collect_garbage, partial(len, server.relay.flights))
+        nursery.start_soon(collect_garbage, partial(len, server.relay.handlers))
         if reload and hasattr(signal, "SIGHUP"):
             await nursery.start(_reload_on_hangup, server.relay, reload)
         if trigger:

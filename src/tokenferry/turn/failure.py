@@ -35,7 +35,7 @@ class Kind(StrEnum):
     QUARANTINED = "request_crashes_engines", 422, Fault.CLIENT
     RATE_LIMITED = "rate_limit_exceeded", 429, Fault.CLIENT
 
-    DECLINED = "declined", 503, Fault.WORKER  # the engine was not asked
+    DECLINED = "declined", 503, Fault.WORKER  # the engine was not asked, or is not ready
     UNABLE = "engine_unable", 400, Fault.WORKER  # a sound request; another engine might serve it
     ENGINE_BUSY = "engine_busy", 429, Fault.WORKER
     ENGINE_ERROR = "engine_error", 502, Fault.WORKER

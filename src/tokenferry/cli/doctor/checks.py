@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Final, Literal, NamedTuple
 
 from tokenferry.cli.doctor.visitor import Answer, NoAnswer, Visitor
-from tokenferry.relay.web.routes import probe
+from tokenferry.relay.web.routes import service as probe
 from tokenferry.runtime.addresses import is_loopback
 
 _EXPIRY_WARNING_DAYS: Final = 7

@@ -8,7 +8,7 @@ from typing import Final
 import trio
 
 from tokenferry.relay.access.caller import Caller
-from tokenferry.relay.access.window import Windows
+from tokenferry.relay.access.meter import Windows
 from tokenferry.relay.settings import RelaySettings
 from tokenferry.relay.store.base import Store, StoreError
 from tokenferry.relay.store.records import KEY_PREFIX, Ban, Claim, Key, Role, digest
@@ -39,18 +39,16 @@ class Authenticator:
         self._failures = Windows()
 
     async def refresh(self) -> None:
-        """Catch up with the store. Callers who overlap share one look."""
+        """Catch up with the store. Calls that overlap share one read."""
         asked = trio.current_time()
         async with self._refreshing:
             if self._refreshed > asked:
                 return
             began = trio.current_time()
-            for model in list(self._unsaved_claims):
-                with contextlib.suppress(StoreError):  # a full disk must not hide a revocation
+            with contextlib.suppress(StoreError):  # a full disk must not hide a revocation
+                for model in list(self._unsaved_claims):
                     await self._store.swap(None, Claim(id=model, created=time.time()))
                     self._unsaved_claims.remove(model)
-                    continue
-                break
             if (revision := await self._store.revision()) != self._revision:
                 keys, bans = await self._store.all(Key), await self._store.all(Ban)
                 claims = await self._store.all(Claim)
@@ -72,7 +70,7 @@ class Authenticator:
         self._lent[key.digest] = self._keys[key.digest] = key
 
     def claim(self, model_key: str, by: Caller | None) -> None:
-        """A lent key claims nothing, or a trial run would bind the data folder's next relay."""
+        """Reserve a model's name for trusted workers. A lent key's run leaves no such trace."""
         if model_key not in self.claims and not (by and by.key and by.key.digest in self._lent):
             self.claims.add(model_key)
             self._unsaved_claims.add(model_key)
@@ -101,9 +99,8 @@ class Authenticator:
                 raise Failure(Kind.UNAVAILABLE, message, retry_after=5) from None
             key = self._keys.get(digest(secret))
         if key is None or key.problem:
-            raise self.refusal(
-                address, (key and key.problem) or "this key is not known to the relay"
-            )
+            problem = (key and key.problem) or "this key is not known to the relay"
+            raise self.refusal(address, problem)
         if key.role != role:
             raise Failure(Kind.FORBIDDEN, f"this needs a key of role {role}, not {key.role}")
         return self._caller(key, address)
@@ -116,9 +113,8 @@ class Authenticator:
             return Caller(caller.id, caller.address, self.settings.anonymous_terms)
         key = self._keys.get(caller.key.digest)
         if key is None or key.problem:
-            raise Failure(
-                Kind.UNAUTHENTICATED, (key and key.problem) or "this key has been removed"
-            )
+            problem = (key and key.problem) or "this key has been removed"
+            raise Failure(Kind.UNAUTHENTICATED, problem)
         return self._caller(key, caller.address)
 
     def check_failures(self, address: str) -> None:

@@ -19,5 +19,5 @@ class Caller(Struct):
 
     @property
     def priority(self) -> float:
-        """Credit goes ahead of its own priority, and never of the next one that an operator set."""
+        """Credit adds a half: ahead of callers of equal priority, but behind any higher one."""
         return self.terms.priority + self.has_credit / 2

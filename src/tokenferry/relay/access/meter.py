@@ -4,21 +4,22 @@ A request reserves its prompt and its longest answer before it runs, and is held
 holds however many requests run at once, give or take the error in estimating their prompts.
 """
 
+import math
 import time
-from collections import Counter
-from types import TracebackType
-from typing import Final, Self
+from collections import Counter, OrderedDict, deque
+from typing import Final
 
-from tokenferry.pipeline.request import ClientRequest
+import trio
+
 from tokenferry.relay.access.caller import Caller
-from tokenferry.relay.access.window import Windows
 from tokenferry.relay.store.usage import day_of
 from tokenferry.turn.failure import Failure, Kind
 
-#: A request that sets no limit of its own may have this much of what is left of the quota, or this
-#: many tokens if that is more. Reserving it all would allow one request at a time.
+#: A request with no token limit reserves 1/32 of the quota that is left, or 4096 tokens if that is
+#: more. Reserving it all would allow one request at a time.
 OPEN_ENDED_PART: Final = 32
 OPEN_ENDED_TOKENS: Final = 4096
+_MOST_NAMES: Final = 100_000
 
 
 def too_many_at_once(limit: int) -> Failure:
@@ -26,9 +27,8 @@ def too_many_at_once(limit: int) -> Failure:
 
 
 def too_many_a_minute(limit: int, seconds: int) -> Failure:
-    return Failure(
-        Kind.RATE_LIMITED, f"your limit is {limit} requests a minute", retry_after=seconds
-    )
+    message = f"your limit is {limit} requests a minute"
+    return Failure(Kind.RATE_LIMITED, message, retry_after=seconds)
 
 
 def out_of_tokens(limit: int, *, only_reserved: bool) -> Failure:
@@ -39,50 +39,53 @@ def out_of_tokens(limit: int, *, only_reserved: bool) -> Failure:
     return Failure(Kind.RATE_LIMITED, message, retry_after=86400 - int(time.time()) % 86400)
 
 
+class Windows:
+    """A sliding minute for each of many names."""
+
+    def __init__(self) -> None:
+        self._times: OrderedDict[str, deque[float]] = OrderedDict()
+
+    def _recent(self, name: str) -> deque[float]:
+        times = self._times.get(name, deque())
+        while times and times[0] <= trio.current_time() - 60:
+            times.popleft()
+        return times
+
+    def wait(self, name: str, limit: int) -> int:
+        """Seconds until `name` is below its limit. Zero if it is now."""
+        times, now = self._recent(name), trio.current_time()
+        return math.ceil(times[-limit] + 60 - now) if len(times) >= limit else 0
+
+    def add(self, name: str) -> None:
+        now = trio.current_time()
+        self._times.setdefault(name, self._recent(name)).append(now)
+        self._times.move_to_end(name)
+        while True:
+            oldest = next(iter(self._times.values()))
+            if oldest and oldest[-1] > now - 60 and len(self._times) <= _MOST_NAMES:
+                return
+            self._times.popitem(last=False)
+
+
 class Allowance:
-    """One request's part of its caller's limits. Leaving the block returns what is unused."""
+    """One request's part of its caller's limits. `close` gives back what is unused."""
 
     def __init__(self, meter: "Meter", caller: Caller) -> None:
-        self._meter = meter
+        self.meter = meter
         self.caller = caller
-        self.entered = False
-        self.reserved = 0
-        self.used = 0
-        self._left = False
+        self.entered = self._closed = False
+        self.reserved = self.used = 0
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        self._leave()
-
-    def _leave(self) -> None:
-        if not self._left:
-            self._left = True
-            self._meter.leave(self)
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self.meter.leave(self)
 
     async def settle(self, used: int) -> None:
-        """Leave before the reply's last byte, as the client may ask again the moment it has it."""
+        """Close before the reply's last byte, as the client may ask again the moment it has it."""
         self.used = used
-        self._leave()
-        await self._meter.settle(self.caller.id)
-
-    async def enter(self) -> None:
-        """Count the request, before its body is read."""
-        await self._meter.enter(self)
-
-    async def fit(self, ask: ClientRequest, most_output: int | None) -> None:
-        """Lower the request's token limit to what the relay and the caller's quota allow."""
-        generating = ask.operation == "generate" and ask.max_tokens != 0  # 0 only scores a prompt
-        if generating and most_output:
-            ask.max_tokens = min(ask.max_tokens or most_output, most_output)
-        if self.caller.terms.tokens_per_day and ask.operation != "count":
-            wanted = (ask.max_tokens and ask.max_tokens * ask.choices) if generating else 0
-            granted = await self._meter.reserve(self, ask.measure.tokens, wanted)
-            if generating:
-                ask.max_tokens = min(max(granted // ask.choices, 1), 2**31)
+        self.close()
+        await self.meter.settle(self.caller.id)
 
 
 class Meter:
@@ -95,10 +98,8 @@ class Meter:
         self._spent = Counter(spent_today)
         self._minutes = Windows()
 
-    def allowance(self, caller: Caller) -> Allowance:
-        return Allowance(self, caller)
-
     async def enter(self, allowance: Allowance) -> None:
+        """Count a request, before its body is read."""
         id, terms = allowance.caller.id, allowance.caller.terms
         if terms.concurrent and self._running[id] >= terms.concurrent:
             raise too_many_at_once(terms.concurrent)
@@ -134,11 +135,9 @@ class Meter:
         id = allowance.caller.id
         if allowance.used and (allowance.caller.key or allowance.reserved):
             self._today()[id] += allowance.used
-        for counts, amount in (
-            (self._running, allowance.entered),
-            (self._reserved, allowance.reserved),
-        ):
-            counts[id] -= amount
+        self._running[id] -= allowance.entered
+        self._reserved[id] -= allowance.reserved
+        for counts in (self._running, self._reserved):
             if not counts[id]:
                 del counts[id]
 

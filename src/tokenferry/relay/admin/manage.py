@@ -11,18 +11,9 @@ import msgspec
 from msgspec import Struct
 
 from tokenferry.dialects.wire import shaped
+from tokenferry.relay.store import records
 from tokenferry.relay.store.base import Store
-from tokenferry.relay.store.records import (
-    INVITE_PREFIX,
-    Invite,
-    Key,
-    Redemption,
-    Role,
-    Terms,
-    digest,
-    new_id,
-    new_secret,
-)
+from tokenferry.relay.store.records import Invite, Key, Redemption, Role, Terms, digest, new_id
 from tokenferry.turn.failure import Failure, Kind, invalid
 from tokenferry.turn.models import Name
 from tokenferry.turn.request import Json
@@ -130,7 +121,7 @@ async def add_invite(store: Store, fields: Json) -> tuple[Invite, str]:
     uses = shaped(own.get("uses", 1), int, "uses")
     if not 1 <= uses <= _MOST_USES:
         raise invalid("uses", f"must be between 1 and {_MOST_USES}")
-    secret = new_secret(INVITE_PREFIX)
+    secret = records.new_secret(records.INVITE_PREFIX)
     invite = Invite(
         id=new_id(),
         digest=digest(secret),

@@ -1,16 +1,13 @@
 """Things that one request asks to be done to others, on whichever relay they are."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, assert_never
+from typing import assert_never
 
 from msgspec import Struct
 
 from tokenferry.dialects import textgen
+from tokenferry.relay.requests.handler import Handlers
+from tokenferry.relay.workers.fleet import Fleet
 from tokenferry.turn.failure import Failure, Kind
-
-if TYPE_CHECKING:
-    from tokenferry.relay.core import Relay
 
 
 class DrainWorker(Struct, tag=True):
@@ -31,25 +28,23 @@ class StopStreams(Struct, tag=True):
 Order = DrainWorker | CancelRequest | StopStreams
 
 
-def obey(relay: Relay, order: Order) -> bool:
+def obey(order: Order, fleet: Fleet, handlers: Handlers) -> bool:
     """Carry an order out on this relay. Returns whether what it names is here."""
     match order:
         case DrainWorker(id, drained):
-            if (worker := relay.fleet.workers.get(id)) is None or worker.remote:
+            if (worker := fleet.workers.get(id)) is None or worker.remote:
                 return False
             worker.drained = drained
-            relay.fleet.offer(worker, worker.offers)
+            fleet.offer(worker, worker.offers)
         case CancelRequest(id):
-            if (flight := relay.flights.get(id)) is None:
+            if (handler := handlers.get(id)) is None:
                 return False
-            flight.stop(Failure(Kind.CANCELLED, "the relay's operator cancelled this request"))
+            handler.stop(Failure(Kind.CANCELLED, "the relay's operator cancelled this request"))
         case StopStreams(caller):
-            for flight in list(relay.flights.values()):
-                if flight.caller.id == caller and flight.ask.dialect in (
-                    textgen.GENERATE,
-                    textgen.CHAT,
-                ):
-                    flight.cut_short()
+            for handler in list(handlers.values()):
+                classic = handler.request.dialect in (textgen.GENERATE, textgen.CHAT)
+                if classic and handler.caller.id == caller:
+                    handler.cut_short()
         case _:
             assert_never(order)
     return True

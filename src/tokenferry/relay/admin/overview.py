@@ -1,21 +1,17 @@
 """What is going on now, for the pages and `tokenferry status`. Every name is untrusted text."""
 
-from __future__ import annotations
-
 import itertools
 import statistics
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 import trio
 from msgspec import Struct
 
 from tokenferry.link.frames import Gpu
-from tokenferry.relay.usage.history import Sample
-from tokenferry.relay.workers.fleet import Worker
+from tokenferry.relay.requests.handler import Handlers
+from tokenferry.relay.usage.history import History, Sample
+from tokenferry.relay.workers.fleet import Fleet, Worker, handle_of
 from tokenferry.turn.models import plain_name
-
-if TYPE_CHECKING:
-    from tokenferry.relay.core import Relay
 
 #: The oldest requests are the ones that an admin is looking for.
 _REQUESTS_SHOWN: Final = 200
@@ -93,30 +89,29 @@ def _worker_view(worker: Worker, relay_id: str) -> WorkerView:
     )
 
 
-def look(relay: Relay) -> Overview:
+def look(relay_id: str, fleet: Fleet, handlers: Handlers, history: History) -> Overview:
     """This relay's own workers and requests."""
     loads = {}
-    for key, pool in relay.fleet.scheduler.pools.items():
+    for key, pool in fleet.scheduler.pools.items():
         seats = [seat for seat in pool.seats.values() if not seat.engine.remote]
-        workers = {seat.engine.handle.worker for seat in seats}
+        workers = {handle_of(seat.engine).worker for seat in seats}
         busy, slots = sum(seat.load[0] for seat in seats), sum(seat.load[1] for seat in seats)
         loads[key] = Load(len(workers), slots, busy, pool.waiting)
     now = trio.current_time()
     requests = [
         RequestView(
-            flight.ask.id,
-            flight.caller.key.name if flight.caller.key else flight.caller.address,
-            flight.ask.model,
-            flight.ask.dialect.name,
-            flight.worker.name if flight.worker else None,
-            flight.transcript.tokens,
-            round(now - flight.arrived, 1),
+            handler.request.id,
+            handler.caller.key.name if handler.caller.key else handler.caller.address,
+            handler.request.model,
+            handler.request.dialect.name,
+            handler.worker or None,
+            handler.transcript.tokens,
+            round(now - handler.arrived, 1),
         )
-        for flight in itertools.islice(relay.flights.values(), _REQUESTS_SHOWN)
+        for handler in itertools.islice(handlers.values(), _REQUESTS_SHOWN)
     ]
-    views = [_worker_view(w, relay.id) for w in relay.fleet.workers.values() if not w.remote]
-    samples = list(relay.history.samples)
-    return Overview([relay.id], loads, views, len(relay.flights), requests, samples)
+    views = [_worker_view(worker, relay_id) for worker in fleet.own_workers()]
+    return Overview([relay_id], loads, views, len(handlers), requests, list(history.samples))
 
 
 def merge(parts: list[Overview]) -> Overview:

@@ -1,27 +1,18 @@
 """A relay as one of many: keeping its view of the others current, and healing after an outage."""
 
-from __future__ import annotations
-
 import contextlib
 from collections import Counter, defaultdict
-from typing import TYPE_CHECKING, Final, NoReturn
+from typing import Final, NoReturn
 
 import trio
 
 from tokenferry.link.liveness import TICK
-from tokenferry.relay.admin import overview
 from tokenferry.relay.admin.orders import Order, obey
-from tokenferry.relay.backend import Backend
+from tokenferry.relay.admin.overview import Overview
+from tokenferry.relay.cluster import messages
+from tokenferry.relay.cluster.base import Backend, LocalParts
 from tokenferry.relay.cluster.directory import BEAT_SECONDS, EVERYONE, Directory, entry_of
-from tokenferry.relay.cluster.messages import (
-    Answer,
-    Changes,
-    FrameBatch,
-    Loads,
-    Message,
-    Question,
-    WorkerEntry,
-)
+from tokenferry.relay.cluster.messages import Answer, Changes, Loads, Question, WorkerEntry
 from tokenferry.relay.cluster.meter import SharedMeter
 from tokenferry.relay.cluster.peer import Peer
 from tokenferry.relay.cluster.pubsub import PubSub
@@ -31,15 +22,13 @@ from tokenferry.relay.workers.fleet import Worker
 from tokenferry.runtime.logs import log
 from tokenferry.runtime.wakeup import Wakeup
 
-if TYPE_CHECKING:
-    from tokenferry.relay.core import Relay
-
 #: How stale a peer's idea of a worker's load may be. A wrong guess only makes a request wait there.
 _LOAD_SECONDS: Final = 0.1
 _HEAL_SECONDS: Final = 0.25
 #: A peer is remembered a while after it was last listed, in case it was only cut off.
 _REMEMBERED_BEATS: Final = 30
 _JOIN_SECONDS: Final = 5.0
+_OUTAGE: Final = "Valkey cannot be reached; serving this relay's own workers"
 
 
 class Cluster(Backend):
@@ -49,22 +38,23 @@ class Cluster(Backend):
         super().__init__(store, SharedMeter(store.valkey, relay_id), relay_id)
         self.peers: dict[str, Peer] = {}
         self._directory = Directory(store.valkey, relay_id)
-        self._post = PubSub(store.valkey, relay_id)
+        self._pubsub = PubSub(store.valkey, relay_id)
         #: Why this relay is cut off from the others, if it is.
         self._outage: str | None = "starting"
         self._changed: set[str] = set()
+        self._draining = False
         self._beat_due = True
         self._wakeup = Wakeup()
         self._joined = trio.Event()
         self._loads = Loads(relay_id, [])
 
-    async def run(self, relay: Relay, task_status: trio.TaskStatus[None]) -> None:
-        self._relay = relay
+    async def run(self, local: LocalParts, task_status: trio.TaskStatus[None]) -> None:
+        self._fleet, self._handlers, self._look = local
         async with trio.open_nursery() as self._nursery:
-            self._nursery.start_soon(self._post.listen, self._take, self._listening_changed)
+            self._nursery.start_soon(self._pubsub.listen, self._take, self._listening_changed)
             self._nursery.start_soon(self._keep_listed)
             self._nursery.start_soon(self._share_loads)
-            self._nursery.start_soon(self.meter.keep_telling)
+            self._nursery.start_soon(self.meter.keep_reporting)
             with trio.move_on_after(_JOIN_SECONDS):
                 await self._joined.wait()
             task_status.started()
@@ -74,9 +64,7 @@ class Cluster(Backend):
                     peer.tick()
 
     def problems(self) -> list[str]:
-        return (
-            ["Valkey cannot be reached; serving this relay's own workers"] if self._outage else []
-        )
+        return [_OUTAGE] if self._outage else []
 
     def worker_changed(self, worker: Worker) -> None:
         self._changed.add(worker.id)
@@ -84,46 +72,49 @@ class Cluster(Backend):
 
     def begin_drain(self) -> None:
         """Its workers join another relay now, and finish here what they have begun."""
-        for worker in self._relay.fleet.own_workers():
+        self._draining = True
+        for worker in self._fleet.own_workers():
             worker.move_on()
             self.worker_changed(worker)
 
     async def idle(self) -> None:
         await trio.sleep(_LOAD_SECONDS)  # for a request that was already on its way
-        while any(peer.guests for peer in self.peers.values()):  # noqa: ASYNC110
+        while any(peer.forwarded for peer in self.peers.values()):  # noqa: ASYNC110
             await trio.sleep(_LOAD_SECONDS)
 
     async def leave(self) -> None:
         with contextlib.suppress(StoreError):
             await self._directory.withdraw()
 
-    async def others(self) -> list[overview.Overview]:
-        answers = [] if self._outage else await self._post.ask_all(None)
+    async def others(self) -> list[Overview]:
+        answers = [] if self._outage else await self._pubsub.ask_all(None)
         return [answer.overview for answer in answers if answer.overview]
 
     async def pass_on(self, order: Order) -> bool:
-        return not self._outage and any(answer.obeyed for answer in await self._post.ask_all(order))
+        return not self._outage and any(
+            answer.obeyed for answer in await self._pubsub.ask_all(order)
+        )
 
     def _peer(self, id: str) -> Peer:
         if id not in self.peers:
-            self.peers[id] = Peer(id, self.relay_id, self._relay.fleet)
+            self.peers[id] = Peer(id, self.relay_id, self._fleet)
             self._nursery.start_soon(self.peers[id].write, self._deliver)
         return self.peers[id]
 
     async def _deliver(self, to: str, data: bytes) -> bool:
         try:
-            return not self._outage and await self._post.publish(to, data) > 0
+            return not self._outage and await self._pubsub.publish(to, data) > 0
         except StoreError as error:
             self._cut_off(str(error))
             return False
 
-    def _take(self, message: Message) -> None:
+    def _take(self, message: messages.Message) -> None:
         if isinstance(message, Question):
             self._nursery.start_soon(self._answer, message)
             return
         peer = self._peer(message.sender)
         match message:
-            case FrameBatch():
+            case messages.FrameBatch():
                 peer.receive(message)
             case Loads():
                 peer.note_loads(message)
@@ -137,25 +128,28 @@ class Cluster(Backend):
                 self._wakeup()
 
     async def _answer(self, question: Question) -> None:
-        obeyed = question.order is not None and obey(self._relay, question.order)
-        view = None if question.order else overview.look(self._relay)
+        order = question.order
+        obeyed = order is not None and obey(order, self._fleet, self._handlers)
+        view = None if order else self._look()
         with contextlib.suppress(StoreError):
-            await self._post.send(question.sender, Answer(self.relay_id, question.id, obeyed, view))
+            await self._pubsub.send(
+                question.sender, Answer(self.relay_id, question.id, obeyed, view)
+            )
 
     def _listening_changed(self) -> None:
-        if not self._post.listening:
+        if not self._pubsub.listening:
             self._cut_off("the subscription ended")
         self._wakeup()
 
     def _cut_off(self, reason: str) -> None:
         if self._outage is None:
-            log.error("Valkey cannot be reached; serving this relay's own workers", problem=reason)
+            log.error(_OUTAGE, problem=reason)
         self._outage, self.meter.reachable = reason, False
         for peer in self.peers.values():
             peer.lose_workers(reason)
 
     def _entries(self, ids: set[str]) -> dict[str, WorkerEntry | None]:
-        workers = {} if self._relay.draining else self._relay.fleet.workers
+        workers = {} if self._draining else self._fleet.workers
         return {id: entry_of(workers[id]) if id in workers else None for id in ids}
 
     async def _keep_listed(self) -> NoReturn:
@@ -163,7 +157,7 @@ class Cluster(Backend):
         next_beat = 0.0
         while True:
             try:
-                if self._outage and self._post.listening:
+                if self._outage and self._pubsub.listening:
                     await self._rejoin()
                 if not self._outage and self._changed:
                     changed, self._changed = self._changed, set()
@@ -173,14 +167,13 @@ class Cluster(Backend):
                     await self._beat()
             except StoreError as error:
                 self._cut_off(str(error))
-            with trio.move_on_at(
-                trio.current_time() + _HEAL_SECONDS if self._outage else next_beat
-            ):
+            wake = trio.current_time() + _HEAL_SECONDS if self._outage else next_beat
+            with trio.move_on_at(wake):
                 await self._wakeup.wait()
 
     async def _list_afresh(self) -> None:
         self._changed = set()
-        own = {worker.id for worker in self._relay.fleet.own_workers()}
+        own = {worker.id for worker in self._fleet.own_workers()}
         await self._directory.change(self._entries(own), afresh=True)
         self.meter.rejoin()
 
@@ -207,42 +200,41 @@ class Cluster(Backend):
                 if revision > peer.revision:
                     peer.revision = revision
                     peer.apply(dict.fromkeys(peer.workers) | workers)
-        await self._post.send(EVERYONE, self._loads)
+        await self._pubsub.send(EVERYONE, self._loads)
         self._joined.set()
 
     async def _share_loads(self) -> NoReturn:
-        fleet = self._relay.fleet
         while True:
             await trio.sleep(_LOAD_SECONDS)
-            busy = self._relay.flights or any(peer.guests for peer in self.peers.values())
+            busy = self._handlers or any(peer.forwarded for peer in self.peers.values())
             if self._outage or not (busy or self._loads.engines or self._loads.models):
                 continue
-            if fleet.waiting:
+            if self._fleet.waiting:
                 for peer in self.peers.values():
-                    peer.insist()
+                    peer.queue_on_full_engines()
             if (loads := self._measure_loads()) != self._loads:
                 self._loads = loads
                 with contextlib.suppress(StoreError):
-                    await self._post.send(EVERYONE, loads)
+                    await self._pubsub.send(EVERYONE, loads)
 
     def _measure_loads(self) -> Loads:
         # By engine, and by the model if it has slots of its own.
-        guests: defaultdict[tuple[int, str], Counter[str]] = defaultdict(Counter)
+        forwarded: defaultdict[tuple[int, str], Counter[str]] = defaultdict(Counter)
         waiting: Counter[tuple[int, str]] = Counter()
         for peer in self.peers.values():
-            for guest in peer.guests.values():
-                if guest.engine and guest.introduction and guest.introduction.takes_slot:
-                    seat = guest.engine.seats.get(guest.model)
-                    place = guest.engine.id, seat.key if seat and seat.model.slots else ""
-                    guests[place][peer.id] += 1
-                    waiting[place] += guest.waiting
+            for request in peer.forwarded.values():
+                if request.engine and request.introduction and request.introduction.takes_slot:
+                    seat = request.engine.seats.get(request.model)
+                    place = request.engine.id, seat.key if seat and seat.model.slots else ""
+                    forwarded[place][peer.id] += 1
+                    waiting[place] += request.waiting
 
         def by_relay(place: tuple[int, str], busy: int) -> dict[str, int]:
-            own = busy + waiting[place] - guests[place].total()
-            return {**guests[place], self.relay_id: own}
+            own = busy + waiting[place] - forwarded[place].total()
+            return {**forwarded[place], self.relay_id: own}
 
         loads = Loads(self.relay_id, [])
-        for worker in self._relay.fleet.own_workers():
+        for worker in self._fleet.own_workers():
             for id, engine in worker.engines.items():
                 if shared := engine.busy - engine.busy_apart:
                     loads.engines.append((worker.id, id, by_relay((engine.id, ""), shared)))

@@ -7,23 +7,19 @@ from tokenferry.link.credit import weight
 from tokenferry.link.frames import Start
 from tokenferry.link.outbox import Outbox
 from tokenferry.relay.cluster.messages import Introduction
-from tokenferry.relay.workers.attempt import Job
-from tokenferry.relay.workers.fleet import Fleet, Worker
+from tokenferry.relay.workers.attempt import Attempt
+from tokenferry.relay.workers.fleet import Fleet, handle_of
 from tokenferry.scheduler import Demand, Engine, QueueFull, Ticket
 from tokenferry.turn.events import Done, Event, Failed
 from tokenferry.turn.failure import Kind
 from tokenferry.turn.models import model_key
 
 
-class _Forwarding(Job):
-    def __init__(
-        self, fleet: Fleet, worker: Worker, ticket: Ticket | None, guest: "ForwardedRequest"
-    ) -> None:
-        super().__init__(fleet, worker, ticket)
-        self._guest = guest
+class ForwardedAttempt(Attempt):
+    forward: Callable[[list[Event]], None]
 
     def _hand_on(self, events: list[Event], cost: int) -> None:
-        self._guest.forward(events)
+        self.forward(events)
 
 
 class ForwardedRequest:
@@ -46,7 +42,7 @@ class ForwardedRequest:
         self._body = io.BytesIO()
         self._missing = start.size
         self._ticket: Ticket | None = None
-        self._job: _Forwarding | None = None
+        self._attempt: ForwardedAttempt | None = None
 
     @property
     def waiting(self) -> bool:
@@ -70,29 +66,26 @@ class ForwardedRequest:
             self._ticket = Ticket(
                 Demand(model, engine=self.engine.id),
                 about.caller,
-                handle=self._begin,
                 priority=about.priority,
                 tokens=about.tokens,
                 retry=bool(self._start.continuation),
             )
             try:
-                self._fleet.submit(self._ticket)
+                self._fleet.submit(self._ticket, self._begin)
             except QueueFull:
                 self.decline("the worker's queue is full")
 
     def check(self) -> None:
         """While it waits for a slot, nothing else would notice its engine leaving."""
-        if (
-            self.waiting
-            and self._ticket
-            and not self._fleet.scheduler.can_serve(self._ticket.demand)
-        ):
+        ticket = self._ticket
+        if ticket and ticket.waiting and not self._fleet.scheduler.can_serve(ticket.demand):
             self.decline("the worker has left")
 
     def _begin(self) -> None:
         assert self.engine is not None
-        self._job = _Forwarding(self._fleet, self.engine.handle.worker, self._ticket, self)
-        self._job.start(self._start, self._body.getvalue())
+        self._attempt = ForwardedAttempt(self._fleet, handle_of(self.engine).worker, self._ticket)
+        self._attempt.forward = self.forward
+        self._attempt.start(self._start, self._body.getvalue())
         self._body.close()
 
     def forward(self, events: list[Event]) -> None:
@@ -100,19 +93,19 @@ class ForwardedRequest:
             self._outbox.put_event(self.stream, event, weight(event))
         if isinstance(events[-1], Done | Failed):
             self._gone(self.stream)
-            self._job = self._ticket = None  # the job frees the slot
+            self._attempt = self._ticket = None  # the attempt frees the slot
 
     def credit(self, amount: int) -> None:
-        if self._job:
-            self._job.pay(amount)
+        if self._attempt:
+            self._attempt.pay(amount)
 
     def decline(self, reason: str) -> None:
         self.cancel()
         self.forward([Failed(Kind.DECLINED, reason)])
 
     def cancel(self) -> None:
-        job, ticket, self._job, self._ticket = self._job, self._ticket, None, None
-        if job:
-            job.close()
+        attempt, ticket, self._attempt, self._ticket = self._attempt, self._ticket, None, None
+        if attempt:
+            attempt.close()
         if ticket:
             self._fleet.release(ticket)

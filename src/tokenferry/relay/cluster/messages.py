@@ -4,16 +4,7 @@ from typing import Final
 
 from msgspec import Struct, msgpack
 
-from tokenferry.link.frames import (
-    Beat,
-    Cancel,
-    Credit,
-    Decoder,
-    Events,
-    Piece,
-    Received,
-    Start,
-)
+from tokenferry.link.frames import Beat, Cancel, Credit, Decoder, Events, Piece, Received, Start
 from tokenferry.relay.admin.orders import Order
 from tokenferry.relay.admin.overview import Overview
 from tokenferry.turn.models import Model

@@ -6,31 +6,22 @@ stop counting when its entry in the directory expires. While Valkey is away, eac
 limits to its own requests.
 """
 
-import contextlib
 import itertools
 import time
-from collections import Counter
-from collections.abc import AsyncIterator
 from typing import Final, NoReturn
+from weakref import WeakValueDictionary
 
 import trio
 
-from tokenferry.relay.access.meter import (
-    OPEN_ENDED_PART,
-    OPEN_ENDED_TOKENS,
-    Allowance,
-    Meter,
-    out_of_tokens,
-    too_many_a_minute,
-    too_many_at_once,
-)
+from tokenferry.relay.access import meter
+from tokenferry.relay.access.meter import Allowance, Meter
 from tokenferry.relay.cluster.valkey import Valkey
 from tokenferry.relay.store.base import StoreError
 from tokenferry.relay.store.usage import day_of
 from tokenferry.runtime.wakeup import Wakeup
 
 # KEYS: the caller's totals by relay, its last minute, its tokens today by relay, and all callers'
-# tokens today as the books have them.
+# tokens today as recorded in usage.
 _SCRIPT: Final = """
 local action, me, caller, alive = ARGV[1], ARGV[2], ARGV[3], ARGV[4]
 local n = {}
@@ -95,22 +86,13 @@ class SharedMeter(Meter):
         self._valkey = valkey
         self._relay_id = relay_id
         self._serials = itertools.count()
-        self._locks: dict[str, trio.Lock] = {}
-        self._lock_users: Counter[str] = Counter()
-        self._untold: set[str] = set()
+        self._locks: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
+        self._unreported: set[str] = set()
         self._wakeup = Wakeup()
 
-    @contextlib.asynccontextmanager
-    async def _alone(self, caller: str) -> AsyncIterator[None]:
-        """One call per caller at a time, so that the totals it carries are settled ones."""
-        self._lock_users[caller] += 1
-        try:
-            async with self._locks.setdefault(caller, trio.Lock()):
-                yield
-        finally:
-            self._lock_users[caller] -= 1
-            if not self._lock_users[caller]:
-                del self._lock_users[caller], self._locks[caller]
+    def _locked(self, caller: str) -> trio.Lock:
+        """One call per caller at a time, so that no other call changes the totals that it sends."""
+        return self._locks.setdefault(caller, trio.Lock())
 
     async def _ask(self, action: str, caller: str, *numbers: int) -> tuple[bytes, int] | None:
         """None if Valkey cannot say."""
@@ -126,7 +108,7 @@ class SharedMeter(Meter):
                 return verdict, number
             except StoreError:
                 self.reachable = False
-        self._untold.add(caller)
+        self._unreported.add(caller)
         return None
 
     async def enter(self, allowance: Allowance) -> None:
@@ -134,56 +116,56 @@ class SharedMeter(Meter):
         at_once, a_minute = terms.concurrent or 0, terms.requests_per_minute or 0
         if not (at_once or a_minute):
             return self._count_entry(allowance)
-        async with self._alone(id):
+        async with self._locked(id):
             match await self._ask("enter", id, at_once, a_minute):
                 case None:
                     return await super().enter(allowance)
                 case (b"at once", _):
-                    raise too_many_at_once(at_once)
+                    raise meter.too_many_at_once(at_once)
                 case (b"a minute", seconds):
-                    raise too_many_a_minute(a_minute, seconds)
+                    raise meter.too_many_a_minute(a_minute, seconds)
             return self._count_entry(allowance)
 
     async def reserve(self, allowance: Allowance, prompt: int, output: int | None) -> int:
         id, limit = allowance.caller.id, allowance.caller.terms.tokens_per_day or 0
         wanted = -1 if output is None else output
-        async with self._alone(id):
-            open_ended = OPEN_ENDED_PART, OPEN_ENDED_TOKENS
+        async with self._locked(id):
+            open_ended = meter.OPEN_ENDED_PART, meter.OPEN_ENDED_TOKENS
             answer = await self._ask("reserve", id, limit, prompt, wanted, *open_ended)
             if answer is None:
                 return await super().reserve(allowance, prompt, output)
             if answer[0] != b"ok":
-                raise out_of_tokens(limit, only_reserved=answer[0] != b"spent")
+                raise meter.out_of_tokens(limit, only_reserved=answer[0] != b"spent")
             self._count_reserved(allowance, prompt + answer[1])
             return answer[1]
 
     def leave(self, allowance: Allowance) -> None:
         super().leave(allowance)
         if allowance.caller.terms.concurrent or allowance.caller.terms.tokens_per_day:
-            self._untold.add(allowance.caller.id)
+            self._unreported.add(allowance.caller.id)
             self._wakeup()
 
     async def settle(self, caller: str) -> None:
-        if caller in self._untold or caller in self._locks:
-            async with self._alone(caller):
-                if caller in self._untold:
-                    self._untold.remove(caller)
+        if caller in self._unreported or caller in self._locks:
+            async with self._locked(caller):
+                if caller in self._unreported:
+                    self._unreported.remove(caller)
                     try:
                         await self._ask("tell", caller)
                     except BaseException:
-                        self._untold.add(caller)
+                        self._unreported.add(caller)
                         self._wakeup()
                         raise
 
     def rejoin(self) -> None:
         """Valkey is back, and may have forgotten or missed some totals."""
         self.reachable = True
-        self._untold |= self._running.keys()
+        self._unreported |= self._running.keys()
         self._wakeup()
 
-    async def keep_telling(self) -> NoReturn:
+    async def keep_reporting(self) -> NoReturn:
         """Tell Valkey of requests that ended without `settle`: hang-ups, and those of an outage."""
         while True:
             await self._wakeup.wait()
-            for caller in list(self._untold):
+            for caller in list(self._unreported):
                 await self.settle(caller)

@@ -7,35 +7,19 @@ from typing import Final
 import trio
 from msgspec import msgpack, structs
 
-from tokenferry.link.frames import (
-    Beat,
-    Cancel,
-    Credit,
-    EngineOffer,
-    Events,
-    Piece,
-    ProtocolError,
-    Received,
-    Start,
-)
+from tokenferry.link import frames
+from tokenferry.link.frames import Beat, Credit, EngineOffer, Events, ProtocolError, Start
 from tokenferry.link.outbox import Outbox
+from tokenferry.relay.cluster import messages
 from tokenferry.relay.cluster.forwarded import ForwardedRequest
-from tokenferry.relay.cluster.messages import (
-    FrameBatch,
-    HopFrame,
-    Introduction,
-    Loads,
-    WorkerEntry,
-    decode_hop,
-)
-from tokenferry.relay.workers.attempt import Job
-from tokenferry.relay.workers.fleet import Fleet, Worker
+from tokenferry.relay.cluster.messages import FrameBatch, Introduction, Loads, WorkerEntry
+from tokenferry.relay.workers.fleet import Fleet, Job, Worker
 from tokenferry.runtime.logs import log
 from tokenferry.runtime.wakeup import Wakeup
 from tokenferry.turn.failure import Kind
 from tokenferry.turn.models import Model, model_key
 
-#: While they share a job, each side speaks every second, which also shows up a lost last message.
+#: While two relays share a job, each sends a beat every second. Its number reveals a lost message.
 _SILENT_TICKS: Final = 6
 
 
@@ -46,16 +30,14 @@ class RemoteWorker(Worker):
         super().__init__(entry.name, entry.dialects, trusted=entry.trusted)
         self.id, self.remote, self.since = id, True, entry.since
         self.entry = entry
-        #: Other relays' requests at its relay's last word: by engine, and by the model's key if
-        #: that has slots of its own.
+        #: The slots that other relays were using when its relay last said. By engine id, and by
+        #: model key for a model that has slots of its own ("" for the shared ones).
         self.theirs: dict[tuple[int, str], int] = {}
         self._peer = peer
 
-    def free_offers(self, *, insist: bool = False) -> list[EngineOffer]:
-        """With `insist`, a full engine still takes one request, to wait its turn over there."""
-
+    def free_offers(self, *, at_least: int = 0) -> list[EngineOffer]:
         def left(slots: int, engine: int, key: str = "") -> int:
-            return max(slots - self.theirs.get((engine, key), 0), insist)
+            return max(slots - self.theirs.get((engine, key), 0), at_least)
 
         def reduced(model: Model, engine: int) -> Model:
             if not model.slots:
@@ -93,7 +75,8 @@ class Peer:
         #: Heartbeats for which the directory has not listed it.
         self.absences = 0
         self.workers: dict[str, RemoteWorker] = {}
-        self.guests: dict[int, ForwardedRequest] = {}
+        #: Its requests that run on this relay's workers, by stream.
+        self.forwarded: dict[int, ForwardedRequest] = {}
         self._own_id = own_id
         self._fleet = fleet
         self._jobs: dict[int, Job] = {}
@@ -105,10 +88,10 @@ class Peer:
     def _begin_epoch(self, epoch: int) -> None:
         self._epoch = epoch
         self._sent = self._expected = self._silent = 0
-        guests, self.guests = self.guests, {}
+        requests, self.forwarded = self.forwarded, {}
         # Those that wait go first, or freeing a slot would start one.
-        for guest in sorted(guests.values(), key=lambda guest: not guest.waiting):
-            guest.cancel()
+        for request in sorted(requests.values(), key=lambda request: not request.waiting):
+            request.cancel()
         for job in list(self._jobs.values()):
             # After an outage each pair of relays loses a message in agreeing on an epoch. That
             # says nothing about a request, so it must not use up its attempts.
@@ -116,7 +99,7 @@ class Peer:
         self.outbox = Outbox(self._wakeup)
 
     def reset(self, reason: str) -> None:
-        if self._jobs or self.guests:
+        if self._jobs or self.forwarded:
             log.warning("lost touch with a relay", relay=self.id, reason=reason)
         self._begin_epoch(self._epoch + 1)
 
@@ -131,40 +114,40 @@ class Peer:
         self._scope.cancel()
 
     def tick(self) -> None:
-        if not (self._jobs or self.guests):
+        if not (self._jobs or self.forwarded):
             self._silent = 0
             return
         self._silent += 1
         if self._silent >= _SILENT_TICKS:
             self.lose_workers("it is silent")
         self.outbox.put(Beat())
-        for guest in list(self.guests.values()):
-            guest.check()
+        for request in list(self.forwarded.values()):
+            request.check()
 
     async def write(self, publish: Callable[[str, bytes], Awaitable[bool]]) -> None:
         """Valkey's cost is per message, so all that is pending for the peer goes as one."""
         with self._scope:
             while True:
                 await self._wakeup.wait()
-                while frames := self.outbox.take():
-                    parcel = FrameBatch(self._own_id, self._epoch, self._sent, frames)
+                while data := self.outbox.take():
+                    batch = FrameBatch(self._own_id, self._epoch, self._sent, data)
                     self._sent += 1
-                    if not await publish(self.id, msgpack.encode(parcel)):
+                    if not await publish(self.id, msgpack.encode(batch)):
                         self.lose_workers("nothing is reading its inbox")
 
-    def receive(self, parcel: FrameBatch) -> None:
-        if parcel.epoch > self._epoch:
-            self._begin_epoch(parcel.epoch)
-        if parcel.epoch == self._epoch and parcel.number != self._expected:
+    def receive(self, batch: FrameBatch) -> None:
+        if batch.epoch > self._epoch:
+            self._begin_epoch(batch.epoch)
+        if batch.epoch == self._epoch and batch.number != self._expected:
             self.reset("a message was lost")
-        if parcel.epoch < self._epoch:
+        if batch.epoch < self._epoch:
             self.outbox.put(Beat())  # which tells it of the new epoch
             return
         self._expected += 1
         self._silent, now = 0, trio.current_time()
         served = []
         try:
-            for frame in decode_hop(parcel.frames):
+            for frame in messages.decode_hop(batch.frames):
                 if type(frame) is not Events:
                     self._take(frame)
                 elif job := self._jobs.get(frame.stream):
@@ -176,27 +159,27 @@ class Peer:
         for job in served:
             job.flush()
 
-    def _take(self, frame: HopFrame) -> None:
+    def _take(self, frame: messages.HopFrame) -> None:
         match frame:
             case Start(id):
-                self.guests[id] = ForwardedRequest(
-                    self._fleet, self.outbox, frame, self._guest_gone
+                self.forwarded[id] = ForwardedRequest(
+                    self._fleet, self.outbox, frame, self._forwarded_ended
                 )
-            case Introduction(id) if guest := self.guests.get(id):
-                guest.introduction = frame
-            case Piece(id, data):
+            case Introduction(id) if request := self.forwarded.get(id):
+                request.introduction = frame
+            case frames.Piece(id, data):
                 self.outbox.acknowledge(len(data))
-                if guest := self.guests.get(id):
-                    guest.receive(data)
-            case Credit(id, amount) if guest := self.guests.get(id):
-                guest.credit(amount)
-            case Cancel(id) if guest := self.guests.pop(id, None):
-                guest.cancel()
-            case Received(size):
+                if request := self.forwarded.get(id):
+                    request.receive(data)
+            case Credit(id, amount) if request := self.forwarded.get(id):
+                request.credit(amount)
+            case frames.Cancel(id) if request := self.forwarded.pop(id, None):
+                request.cancel()
+            case frames.Received(size):
                 self.outbox.received(size)
 
-    def _guest_gone(self, stream: int) -> None:
-        self.guests.pop(stream, None)
+    def _forwarded_ended(self, stream: int) -> None:
+        self.forwarded.pop(stream, None)
 
     def start(self, worker_id: str, job: Job, start: Start, body: bytes) -> None:
         job.stream = start.stream = next(self._stream_ids)
@@ -237,10 +220,14 @@ class Peer:
                 worker.theirs = now
                 self._fleet.offer(worker, worker.free_offers())
 
-    def insist(self) -> None:
-        """Requests wait here. Without this, a relay with a queue of its own would starve them."""
+    def queue_on_full_engines(self) -> None:
+        """Offer a slot for a moment on each engine that others have filled.
+
+        A request that waits here takes it, and joins the queue on the engine's own relay. Without
+        this, a relay whose queue never empties would starve the others.
+        """
         for worker in self.workers.values():
             seats = (seat for engine in worker.engines.values() for seat in engine.seats.values())
             if any(seat.load == (0, 0) for seat in seats):
-                self._fleet.offer(worker, worker.free_offers(insist=True))
+                self._fleet.offer(worker, worker.free_offers(at_least=1))
                 self._fleet.offer(worker, worker.free_offers())

@@ -17,7 +17,7 @@ from tokenferry.relay.store.base import StoreError
 
 _RETRY_SECONDS: Final = 0.2
 #: A relay hears its own heartbeat every two seconds, so after this long its subscription is dead.
-_DEAF_SECONDS: Final = 8.0
+_SILENT_SECONDS: Final = 8.0
 _ANSWER_SECONDS: Final = 2.0
 
 
@@ -44,7 +44,7 @@ class PubSub:
         channels = [self._valkey.channel(name) for name in (self._own_id, EVERYONE)]
         while True:
             try:
-                with trio.move_on_after(_DEAF_SECONDS) as patience:
+                with trio.move_on_after(_SILENT_SECONDS) as patience:
                     async with self._valkey.client.pubsub(
                         channels=channels,
                         ignore_subscribe_messages=True,
@@ -52,10 +52,10 @@ class PubSub:
                     ) as inbox:
                         self.listening = True
                         on_change()
-                        async for letter in inbox:
-                            if patience.relative_deadline < _DEAF_SECONDS - 1:
-                                patience.relative_deadline = _DEAF_SECONDS
-                            self._open(letter["data"], take)
+                        async for received in inbox:
+                            if patience.relative_deadline < _SILENT_SECONDS - 1:
+                                patience.relative_deadline = _SILENT_SECONDS
+                            self._dispatch(received["data"], take)
             except* ERRORS:
                 pass
             await trio.lowlevel.checkpoint()  # such an error may have taken a cancellation's place
@@ -64,7 +64,7 @@ class PubSub:
                 on_change()
             await trio.sleep(_RETRY_SECONDS)
 
-    def _open(self, data: object, take: Callable[[Message], None]) -> None:
+    def _dispatch(self, data: object, take: Callable[[Message], None]) -> None:
         try:
             message = decode_message(data) if isinstance(data, bytes) else None
         except msgspec.DecodeError:  # a newer relay's, perhaps

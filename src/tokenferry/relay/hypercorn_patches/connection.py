@@ -5,9 +5,9 @@ import math
 import socket
 import struct
 from collections import OrderedDict
+from contextvars import ContextVar
 from typing import Any, Final
 
-import hypercorn.protocol.ws_stream
 import trio
 from hypercorn.config import Config
 from hypercorn.events import Closed, Event, RawData, Updated
@@ -28,6 +28,8 @@ _MAX_PIPELINED: Final = 2**20
 _MAX_SILENT: Final = 1024
 #: For a WebSocket's handler to read the messages that came before the close.
 _CLOSING_SECONDS: Final = 5.0
+#: A request's own. It is not kept in the ASGI scope, which middleware may copy or replace.
+current_connection: Final[ContextVar["Connection"]] = ContextVar("connection")
 
 
 class Connections:
@@ -91,7 +93,7 @@ class Connection(TCPServer):
                 self.peer = address_of(name[0], [], ())
 
     async def run(self) -> None:
-        self.state = {"connection": self}
+        current_connection.set(self)
         self._all.enter(self)
         try:
             with self._scope:
@@ -106,7 +108,6 @@ class Connection(TCPServer):
             # Break hypercorn's reference cycles, so that memory is freed without the collector.
             if wrapper := self.__dict__.pop("protocol", None):
                 wrapper.protocol.__dict__.clear()
-            self.state = {}
 
     def abort(self) -> None:
         """Close the socket and cancel everything that runs for it."""
@@ -248,8 +249,3 @@ class _WatchfulPause:
 
     def is_set(self) -> bool:
         return self._scope is not None and self._scope.cancel_called
-
-
-def refuse_compression() -> None:
-    """hypercorn accepts permessage-deflate whenever offered, and inflates before its size check."""
-    hypercorn.protocol.ws_stream.server_extensions_handshake = lambda *_: None  # type: ignore[attr-defined]

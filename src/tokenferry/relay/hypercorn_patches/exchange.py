@@ -10,10 +10,11 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any, Final
 
 import trio
+from hypercorn.protocol.http_stream import HTTPStream
 from quart import Response
 from quart_trio.asgi import TrioASGIHTTPConnection, TrioASGIWebsocketConnection
 
-from tokenferry.relay.hypercorn_patches.connection import Connection
+from tokenferry.relay.hypercorn_patches.connection import current_connection
 
 SCOPE_KEY: Final = "tokenferry.exchange"
 #: Closing with a body unread resets the connection, and an SDK then shows that, not our error.
@@ -27,18 +28,18 @@ class HttpExchange(TrioASGIHTTPConnection):
 
     async def __call__(self, receive: Any, send: Any) -> None:
         self._receive, self._send = receive, send
-        self.connection: Connection = self.scope["state"]["connection"]
+        self.connection = current_connection.get()
         #: Sent with the response, whether the handler streams it or returns it.
         self.headers: dict[str, str] = {}
         self.started = False
         self._ended = False
         self._body_read = False
         self._multiplexed = self.scope["http_version"] >= "2"
-        # Elsewhere the bytes on the socket are not a chunk's: TLS, HTTP/2, HTTP/1.0 and HEAD.
+        #: Middleware that wraps `send` must be given every byte, so nothing may go around it.
+        self._direct = self.connection.plain and type(getattr(send, "__self__", 0)) is HTTPStream
+        # Under TLS, HTTP/2, HTTP/1.0 and HEAD, the bytes on the socket are not a chunk's.
         self._chunked = (
-            self.connection.plain
-            and self.scope["http_version"] == "1.1"
-            and self.scope["method"] != "HEAD"
+            self._direct and self.scope["http_version"] == "1.1" and self.scope["method"] != "HEAD"
         )
         self.scope[SCOPE_KEY] = self
         try:
@@ -62,7 +63,7 @@ class HttpExchange(TrioASGIHTTPConnection):
             self._body_read = not message.get("more_body")
             if self._body_read and self._multiplexed:
                 self.nursery.start_soon(self._watch_for_reset)
-            if message["body"]:
+            if message.get("body"):
                 yield message["body"]
 
     async def _watch_for_reset(self) -> None:
@@ -79,6 +80,12 @@ class HttpExchange(TrioASGIHTTPConnection):
         ]
         with trio.CancelScope(shield=True):  # hypercorn's state breaks if this is cut in two
             await self._send({"type": "http.response.start", "status": status, "headers": pairs})
+
+    async def start_stream(self, content_type: str, *, more_at_once: bool) -> None:
+        unbuffered = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+        await self.start(
+            200, {"content-type": content_type} | unbuffered, more_at_once=more_at_once
+        )
 
     async def write(self, data: bytes) -> None:
         """Also sends whatever `write_through` left over."""
@@ -110,7 +117,7 @@ class HttpExchange(TrioASGIHTTPConnection):
         if len(data) > _SMALL or self._multiplexed:
             await self.write(data)
         elif data and self.scope["method"] != "HEAD":
-            self.connection.cork = True
+            self.connection.cork = self._direct
             await self._send_body(data, more=True)
         self._ended = True
         with trio.CancelScope(shield=True):  # hypercorn recycles or closes the connection in here
@@ -144,7 +151,7 @@ class SocketExchange(TrioASGIWebsocketConnection):
 
     async def __call__(self, receive: Any, send: Any) -> None:
         self._receive, self._send = receive, send
-        self.connection: Connection = self.scope["state"]["connection"]
+        self.connection = current_connection.get()
         self.scope[SCOPE_KEY] = self
         try:
             response = await self.app.handle_websocket(self._create_websocket_from_scope(send))
@@ -169,7 +176,7 @@ class SocketExchange(TrioASGIWebsocketConnection):
         if event["type"] != "websocket.receive":
             self._closed = True
             return None
-        message: bytes | str = event["text"] if event["bytes"] is None else event["bytes"]
+        message: bytes | str = event["text"] if event.get("bytes") is None else event["bytes"]
         return message
 
     async def send(self, data: bytes | str) -> None:

@@ -6,6 +6,7 @@ import ssl
 from collections.abc import Awaitable, Callable
 from typing import Final, NoReturn
 
+import hypercorn.protocol.ws_stream
 import trio
 from hypercorn.config import Config, Sockets
 from hypercorn.trio.worker_context import WorkerContext
@@ -13,11 +14,7 @@ from hypercorn.typing import AppWrapper
 from hypercorn.utils import repr_socket_addr
 
 from tokenferry.link.frames import MAX_MESSAGE
-from tokenferry.relay.hypercorn_patches.connection import (
-    Connection,
-    Connections,
-    refuse_compression,
-)
+from tokenferry.relay.hypercorn_patches.connection import Connection, Connections
 
 #: Above the 60 s for which nginx keeps an upstream connection, so that nginx closes first.
 IDLE_SECONDS: Final = 75.0
@@ -108,3 +105,8 @@ def quiet_config(bind: str) -> Config:
     config.errorlog = logging.getLogger("tokenferry.hypercorn")
     config.umask = 0o007  # of a unix socket: its group, which is the proxy's, may connect
     return config
+
+
+def refuse_compression() -> None:
+    """hypercorn accepts permessage-deflate whenever offered, and inflates before its size check."""
+    hypercorn.protocol.ws_stream.server_extensions_handshake = lambda *_: None  # type: ignore[attr-defined]

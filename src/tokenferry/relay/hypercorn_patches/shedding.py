@@ -14,8 +14,6 @@ import trio
 #: New requests in one pass of Trio's scheduler. A pass grows with the work that is waiting, so a
 #: relay that keeps up sees a few at most.
 _PER_PASS: Final = 8
-#: A burst is worked off. Only a crowd that lasts this long is turned away.
-_PATIENCE_SECONDS: Final = 1.5
 _CALM_SECONDS: Final = 1.0
 _POST: Final = re.compile(rb"POST (/\S{0,2000}) HTTP/1\.1\r\n")
 _LENGTH: Final = re.compile(rb"\r\ncontent-length: *(\d{1,9})\r\n", re.IGNORECASE)
@@ -29,6 +27,8 @@ class Shedder(trio.abc.Instrument):
     def __init__(self) -> None:
         #: The error for a path, in its dialect's shape.
         self.body_for: Callable[[str], bytes] = lambda path: b"{}"
+        #: A burst is served. Only a crowd that lasts so many seconds of real time is turned away.
+        self.patience = 1.5
         self.shedding = False
         self.refused = 0
         self._arrivals = 0
@@ -39,7 +39,7 @@ class Shedder(trio.abc.Instrument):
         if arrivals > _PER_PASS:
             self._last_crowded = now = time.monotonic()
             self._crowded_since = self._crowded_since or now
-            self.shedding |= now - self._crowded_since > _PATIENCE_SECONDS
+            self.shedding |= now - self._crowded_since > self.patience
         elif not self.shedding or time.monotonic() - self._last_crowded > _CALM_SECONDS:
             self._crowded_since, self.shedding = 0.0, False
 

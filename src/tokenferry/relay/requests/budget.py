@@ -1,6 +1,5 @@
 """A bound on the memory that all requests' bodies and replies hold together."""
 
-from types import TracebackType
 from typing import Self
 
 from tokenferry.turn.failure import Failure, Kind
@@ -13,14 +12,14 @@ class Budget:
 
 
 class Hold:
-    """One request's share. It grows as bytes arrive, so a mere announcement takes none."""
+    """One request's share. It grows as bytes arrive, so a Content-Length alone takes none."""
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
         self.size = 0
 
     def grow(self, size: int, *, times: int = 1) -> None:
-        """A reply may take the total to several `times` the limit, so uploads never end one."""
+        """Raises above `times` the limit. Replies get more than 1, so uploads cannot end them."""
         if self._budget.held + size > self._budget.limit * times:
             message = "the relay is holding too many large requests; try again shortly"
             raise Failure(Kind.UNAVAILABLE, message, retry_after=2)
@@ -34,7 +33,5 @@ class Hold:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self.shrink_to(0)

@@ -1,15 +1,16 @@
 """The ways in which a reply reaches a client: streamed, whole, or over a WebSocket."""
 
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Final
+from typing import Any, Final
 from urllib.parse import quote
 
 import trio
 
-from tokenferry.dialects.wire import dumps
-from tokenferry.dialects.writer import StreamWriter, Writer
+from tokenferry.dialects.writer import StreamWriter
+from tokenferry.pipeline.request import ClientRequest
 from tokenferry.relay.hypercorn_patches.exchange import HttpExchange, SocketExchange
 from tokenferry.turn.events import Done, Event
 from tokenferry.turn.failure import Failure
@@ -17,7 +18,6 @@ from tokenferry.turn.reply import Reply
 
 #: Below the 60 s after which most proxies give up, and long enough for errors to keep their status.
 KEEP_ALIVE_SECONDS: Final = 15.0
-_NEVER: Final = float("inf")
 _MAX_HEADER: Final = 1024
 _PLAIN: Final = re.compile(r"[\w.:/@,\[\]-]*", re.ASCII)
 
@@ -34,7 +34,7 @@ class ClientReply(ABC):
         self.headers: dict[str, str] = {}
         #: The client has been given content, so an attempt can no longer start from nothing.
         self.begun = False
-        self.keep_alive_at = _NEVER
+        self.keep_alive_at = math.inf
 
     @abstractmethod
     def add(self, event: Event) -> None: ...
@@ -56,32 +56,36 @@ class ClientReply(ABC):
 
 
 class WholeReply(ClientReply):
-    """Holds its status to the end, so any failure can be retried or reported as it is."""
+    """Holds its status to the end, so any failure can be retried or reported as it is.
 
-    def __init__(self, exchange: HttpExchange, writer: Writer) -> None:
+    Without an `exchange` nothing is sent, and the finished reply is left in `value`.
+    """
+
+    def __init__(self, request: ClientRequest, exchange: HttpExchange | None) -> None:
         super().__init__()
+        self.headers = exchange.headers if exchange else {}
+        self.value: Any = None
+        self._request = request
         self._exchange = exchange
-        self._writer = writer
-        self.headers = exchange.headers
         self._reply = Reply()
-        self._body: bytes | None = None
 
     def add(self, event: Event) -> None:
         self._reply.add(event)
         if type(event) is Done:
-            self._body = dumps(self._writer.whole(self._reply))
-            self._reply = Reply()
+            self.value, self._reply = self._request.writer.whole(self._reply), Reply()
+            if self._exchange:
+                self.value = self._request.operation.write(self.value)
 
     def restart(self) -> None:
         self._reply = Reply()
 
     def flush_nowait(self, now: float) -> bool:
-        return self._body is None
+        return self.value is None
 
     async def flush(self) -> None:
-        if self._body is not None:
-            body, self._body = self._body, None
-            await self._exchange.respond(200, {"content-type": "application/json"}, body)
+        if self._exchange and self.value is not None:
+            (content_type, body), self.value = self.value, None
+            await self._exchange.respond(200, {"content-type": content_type}, body)
 
     async def fail(self, failure: Failure) -> None:
         raise failure
@@ -151,12 +155,7 @@ class StreamedReply(_Stream):
 
     async def _send(self, data: bytes) -> None:
         if not self._exchange.started:
-            headers = {
-                "content-type": self._writer.content_type,
-                "cache-control": "no-cache",
-                "x-accel-buffering": "no",
-            }
-            await self._exchange.start(200, headers, more_at_once=bool(data))
+            await self._exchange.start_stream(self._writer.content_type, more_at_once=bool(data))
         await (self._exchange.end(data) if self._ended else self._exchange.write(data))
 
     async def fail(self, failure: Failure) -> None:

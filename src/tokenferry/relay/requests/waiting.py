@@ -1,102 +1,89 @@
-"""A request's wait for a slot."""
+"""A request's waits for a slot."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 import trio
 
-from tokenferry.pipeline.attempts import Retries
+from tokenferry.pipeline.attempts import Queue
 from tokenferry.pipeline.request import ClientRequest
 from tokenferry.relay.access.caller import Caller
 from tokenferry.relay.requests.replies import ClientReply
-from tokenferry.scheduler import Demand, QueueFull, Seat, Ticket
+from tokenferry.relay.workers.routing import Router
+from tokenferry.scheduler import Demand, QueueFull, Ticket
 from tokenferry.turn.failure import Failure, Kind
 
-if TYPE_CHECKING:
-    from tokenferry.relay.core import Relay
-
 #: How often a waiting request checks that something could still serve it.
-_LOOK_SECONDS: Final = 2.5
+_CHECK_SECONDS: Final = 2.5
 #: Before going back to an engine that has just failed: time for its worker to see that it is gone.
-_BREATH_SECONDS: Final = 0.5
+_PAUSE_SECONDS: Final = 0.5
 
 
-class Waiting:
-    """`close` gives up the place in the queue, or the slot if a job has not done so."""
+class SlotWait:
+    def __init__(self, request: ClientRequest, router: Router) -> None:
+        self.ticket: Ticket | None = None
+        self.seconds = 0.0
+        #: It went ahead in a queue on its owner's credit.
+        self.used_credit = False
+        self._request = request
+        self._router = router
 
-    def __init__(
-        self,
-        relay: Relay,
-        ask: ClientRequest,
-        caller: Caller,
-        outlet: ClientReply,
-        retries: Retries,
-    ) -> None:
-        self.since = trio.current_time()
-        #: Whether it had to wait at all.
-        self.queued = False
-        self._relay = relay
-        self._ask = ask
-        self._caller = caller
-        self._outlet = outlet
-        self._retries = retries
-        self._ticket: Ticket | None = None
-        self._granted = trio.Event()
+    def release(self) -> None:
+        """Give up the place in the queue, or the slot if an attempt has not done so."""
+        if self.ticket:
+            self._router.fleet.release(self.ticket)
+            self.ticket = None
 
-    def close(self) -> None:
-        if self._ticket:
-            self._relay.fleet.release(self._ticket)
+    async def wait(self, queue: Queue, caller: Caller, reply: ClientReply) -> Ticket:
+        """Return a ticket that has a seat. Meanwhile `reply` is kept alive."""
+        self.release()
+        self._queue, self._caller, self._granted = queue, caller, trio.Event()
+        since = trio.current_time()
+        try:
+            ticket = self._join_first(queue.avoid) or await self._join_for_comeback()
+            if ticket.seat is None:
+                ticket = await self._wait_in_queue(ticket, since, reply)
+                self.used_credit |= caller.has_credit
+            return ticket
+        finally:
+            self.seconds += trio.current_time() - since
 
-    async def for_slot(self, demands: list[Demand], last_seat: Seat | None) -> Ticket:
-        """Return a ticket that has a seat. `demands` are alternatives, best first."""
-        relay, settings = self._relay, self._relay.settings
-        ticket = self._join_first(demands, self._retries.avoid)
-        ticket = ticket or await self._await_return(demands, last_seat)
-        deadline = self.since + settings.queue_timeout
-        servable_at = trio.current_time()
+    async def _wait_in_queue(self, ticket: Ticket, since: float, reply: ClientReply) -> Ticket:
+        model, settings = self._request.model, self._router.settings
+        deadline, servable_at = since + settings.queue_timeout, trio.current_time()
         while ticket.seat is None:
-            self.queued = True
             now = trio.current_time()
-            if relay.fleet.scheduler.can_serve(ticket.demand):
+            if self._router.fleet.scheduler.can_serve(ticket.demand):
                 servable_at = now
-            elif other := self._join_first(demands, frozenset()):
+            elif other := self._join_first(frozenset()):
                 ticket = other
                 continue
             elif now - servable_at >= settings.model_grace:
-                message = f"the last worker that could serve {self._ask.model!r} has left"
-                raise self._retries.last or Failure(Kind.UNAVAILABLE, message, retry_after=5)
+                message = f"the last worker that could serve {model!r} has left"
+                raise self._queue.after or Failure(Kind.UNAVAILABLE, message, retry_after=5)
             if now >= deadline:
-                message = (
-                    f"no slot for {self._ask.model!r} came free in {settings.queue_timeout:g} s"
-                )
+                message = f"no slot for {model!r} came free in {settings.queue_timeout:g} s"
                 raise Failure(Kind.UNAVAILABLE, message, retry_after=5)
-            look = min(_LOOK_SECONDS, settings.model_grace or _LOOK_SECONDS)
-            with trio.move_on_at(min(now + look, deadline, self._outlet.keep_alive_at)):
+            check = now + min(_CHECK_SECONDS, settings.model_grace or _CHECK_SECONDS)
+            with trio.move_on_at(min(check, deadline, reply.keep_alive_at)):
                 await self._granted.wait()
             if ticket.seat is None:
-                await self._outlet.flush()
+                await reply.flush()
         return ticket
 
-    async def _await_return(self, demands: list[Demand], last_seat: Seat | None) -> Ticket:
+    async def _join_for_comeback(self) -> Ticket:
         """Nothing else can serve the request. Queue for a worker that may be back, or raise."""
-        router, retries = self._relay.router, self._retries
-        if retries.last is None:
-            if demand := router.awaited(demands):
+        if self._queue.after is None:
+            if demand := self._router.awaited(self._queue.demands):
                 return self._join(demand)
-            raise router.refusal(self._ask, self._caller)
-        assert last_seat is not None
-        able = (
-            d for d in demands if d.model == last_seat.key and d.needs <= last_seat.model.abilities
-        )
-        if not retries.may_come_back or (demand := next(able, None)) is None:
-            raise retries.last
-        await trio.sleep(_BREATH_SECONDS)
-        return self._join(demand)
+            raise self._router.refusal(self._request, self._caller)
+        if self._queue.comeback is None:
+            raise self._queue.after
+        await trio.sleep(_PAUSE_SECONDS)
+        return self._join(self._queue.comeback)
 
-    def _join_first(self, demands: list[Demand], avoid: frozenset[int]) -> Ticket | None:
+    def _join_first(self, avoid: frozenset[int]) -> Ticket | None:
         full = None
-        for demand in self._relay.router.servable(demands, avoid):
+        for demand in self._router.servable(self._queue.demands, avoid):
             try:
                 return self._join(demand)
             except Failure as failure:
@@ -106,23 +93,23 @@ class Waiting:
         return None
 
     def _join(self, demand: Demand) -> Ticket:
-        self.close()
-        self._ticket = Ticket(
+        self.release()
+        request = self._request
+        self.ticket = Ticket(
             demand,
             self._caller.id,
-            handle=self._granted.set,
             priority=self._caller.priority,
-            tokens=self._ask.measure.tokens,
-            max_tokens=self._ask.max_tokens,
-            marks=self._ask.measure.marks,
-            retry=self._retries.last is not None,
+            tokens=request.measure.tokens,
+            max_tokens=request.max_tokens,
+            marks=request.measure.marks,
+            retry=self._queue.after is not None,
         )
         try:
-            self._relay.fleet.submit(self._ticket)
+            self._router.fleet.submit(self.ticket, self._granted.set)
         except QueueFull as full:
             if full.own:
-                message = f"you have too many requests waiting for {self._ask.model!r}"
+                message = f"you have too many requests waiting for {request.model!r}"
                 raise Failure(Kind.RATE_LIMITED, message, retry_after=2) from None
-            message = f"the queue for {self._ask.model!r} is full"
+            message = f"the queue for {request.model!r} is full"
             raise Failure(Kind.UNAVAILABLE, message, retry_after=2) from None
-        return self._ticket
+        return self.ticket

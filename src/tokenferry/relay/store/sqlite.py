@@ -41,6 +41,11 @@ _MIGRATIONS: Final = (
 _PRUNE: Final = (
     "DELETE FROM requests WHERE rowid IN (SELECT rowid FROM requests WHERE time < ? LIMIT 5000)"
 )
+# Recent batches' ids are rows of `records`, since older releases refuse a changed schema.
+_NOTE_BATCH: Final = "INSERT OR IGNORE INTO records VALUES ('batch', ?, '{}')"
+_FORGET_BATCHES: Final = (
+    "DELETE FROM records WHERE kind = 'batch' AND rowid < last_insert_rowid() - 1000"
+)
 
 
 def _adding(table: str, keys: Sequence[str], counts: Sequence[str]) -> str:
@@ -132,6 +137,9 @@ class SqliteStore(Store):
 
     async def add_usage(self, batch: Batch) -> None:
         def write(db: sqlite3.Connection) -> None:
+            if not db.execute(_NOTE_BATCH, (batch.id,)).rowcount:
+                return
+            db.execute(_FORGET_BATCHES)
             marks = ", ".join("?" * len(Row.__struct_fields__))
             db.executemany(f"INSERT INTO requests VALUES ({marks})", map(astuple, batch.rows))
             db.executemany(

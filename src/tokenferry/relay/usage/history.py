@@ -8,11 +8,11 @@ from typing import Final
 
 from msgspec import Struct
 
-from tokenferry.relay.requests.handler import RequestHandler
-
 STEP_SECONDS: Final = 5
 _STEPS: Final = 360
 _MOST_WAITS: Final = 1000
+#: A request's id, the seconds to its first token if that has come, and its tokens so far.
+Progress = tuple[str, float | None, int]
 
 
 class Sample(Struct):
@@ -32,26 +32,26 @@ class History:
         self._waits: list[float] = []
         self._counted: dict[str, int] = {}
 
-    def landed(self, flight: RequestHandler) -> None:
-        self._count(flight)
-        self._counted.pop(flight.ask.id, None)
+    def ended(self, request: Progress) -> None:
+        self._count(*request)
+        self._counted.pop(request[0], None)
 
-    def tick(self, flights: Iterable[RequestHandler], waiting: int) -> None:
+    def tick(self, running: Iterable[Progress], waiting: int) -> None:
         if (step := int(time.time()) // STEP_SECONDS) == self._step:
             return
-        for flight in flights:
-            self._count(flight)
+        for request in running:
+            self._count(*request)
         now = time.monotonic()
         rate = round(self._tokens / max(now - self._sampled, 1), 1)
         first = round(statistics.median(self._waits) * 1000) if self._waits else None
         self.samples.append(Sample(step * STEP_SECONDS, rate, first, waiting))
         self._step, self._sampled, self._tokens, self._waits = step, now, 0, []
 
-    def _count(self, flight: RequestHandler) -> None:
+    def _count(self, id: str, first_token: float | None, tokens: int) -> None:
         """Look at requests from outside, so that the token path does no work for the charts."""
-        if flight.first_token is None:
+        if first_token is None:
             return
-        if flight.ask.id not in self._counted and len(self._waits) < _MOST_WAITS:
-            self._waits.append(flight.first_token - flight.arrived)
-        self._tokens += max(flight.transcript.tokens - self._counted.get(flight.ask.id, 0), 0)
-        self._counted[flight.ask.id] = flight.transcript.tokens
+        if id not in self._counted and len(self._waits) < _MOST_WAITS:
+            self._waits.append(first_token)
+        self._tokens += max(tokens - self._counted.get(id, 0), 0)
+        self._counted[id] = tokens

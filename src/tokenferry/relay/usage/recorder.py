@@ -7,12 +7,11 @@ from typing import Final, NoReturn
 import trio
 
 from tokenferry.relay.access.caller import Caller
-from tokenferry.relay.requests.handler import RequestHandler
 from tokenferry.relay.store.base import Store, StoreError
 from tokenferry.relay.store.usage import Batch, Credit, Group, Row, Totals, day_of
+from tokenferry.relay.usage.history import History
 from tokenferry.relay.usage.metrics import Metrics
 from tokenferry.runtime.logs import log
-from tokenferry.turn.models import plain_name
 
 _SAVE_SECONDS: Final = 0.5
 _CREDIT_SECONDS: Final = 10.0
@@ -23,6 +22,7 @@ _MOST_ROWS: Final = 100_000
 class UsageRecorder:
     def __init__(self, store: Store, metrics: Metrics) -> None:
         self.failing = False
+        self.history = History()
         self._store = store
         self._metrics = metrics
         self._open = Batch()
@@ -43,35 +43,18 @@ class UsageRecorder:
         key = caller.key.id if caller.key else ""
         self._add(Row(time.time(), secrets.token_hex(12), key, dialect, outcome))
 
-    def landed(self, flight: RequestHandler) -> None:
-        caller, usage, seat, worker = flight.caller, flight.usage, flight.seat, flight.worker
-        first = flight.first_token
-        row = Row(
-            time.time(),
-            flight.ask.id,
-            caller.key.id if caller.key else "",
-            flight.ask.dialect.name,
-            flight.outcome,
-            model=plain_name(seat.model.name) if seat else "",
-            worker=worker.name if worker else "",
-            input=usage.input,
-            output=usage.output,
-            cached=usage.cached,
-            queue_ms=round(flight.queued * 1000),
-            first_token_ms=0 if first is None else max(round((first - flight.arrived) * 1000), 1),
-            total_ms=round((trio.current_time() - flight.arrived) * 1000),
-            attempts=flight.attempts,
-        )
+    def record(self, row: Row, caller: Caller, served: dict[str, int], used_credit: bool) -> None:
+        """`served` is the tokens by the owner of the worker that wrote them."""
         self._add(row)
         if caller.key or caller.terms.tokens_per_day:
-            self._open.spent[day_of(row.time), caller.id] += usage.input + usage.output
+            self._open.spent[day_of(row.time), caller.id] += row.input + row.output
         if caller.key is None:  # anyone can be that caller, the worker's owner included
             return
-        for owner, tokens in flight.transcript.served().items():
+        for owner, tokens in served.items():
             if owner != caller.owner and tokens:
                 self._credit(owner, Credit(earned=tokens))
-        if flight.used_credit and caller.owner:
-            self._credit(caller.owner, Credit(spent=usage.output))
+        if used_credit and caller.owner:
+            self._credit(caller.owner, Credit(spent=row.output))
 
     def _add(self, row: Row) -> None:
         log.info("request", **{name: getattr(row, name) for name in Row.__struct_fields__[1:]})
@@ -87,7 +70,7 @@ class UsageRecorder:
         _add_credit(self._credits, owner, change)
         _add_credit(self._open.credits, owner, change)
 
-    async def keep(self, task_status: trio.TaskStatus[None]) -> NoReturn:
+    async def keep_saving(self, task_status: trio.TaskStatus[None]) -> NoReturn:
         await self.save(read_credits=True)
         task_status.started()
         while True:
@@ -109,21 +92,16 @@ class UsageRecorder:
                     for owner, change in self._open.credits.items():
                         _add_credit(self._credits, owner, change)
             except StoreError as error:
-                if self._unsaved is not None:
-                    self._report(error)
+                if self._unsaved is not None and not self.failing:
+                    log.error("usage cannot be saved, and is held in memory", problem=str(error))
+                    self.failing = True
 
     async def _save_held(self) -> None:
         if self._unsaved is not None:
             await self._store.add_usage(self._unsaved)
-            self._unsaved = None
-            self._report(None)
-
-    def _report(self, error: StoreError | None) -> None:
-        if error and not self.failing:
-            log.error("usage cannot be saved, and is held in memory", problem=str(error))
-        elif self.failing and not error:
-            log.info("usage is being saved again")
-        self.failing = error is not None
+            if self.failing:
+                log.info("usage is being saved again")
+            self._unsaved, self.failing = None, False
 
 
 def _add_credit(credits: dict[str, Credit], owner: str, change: Credit) -> None:

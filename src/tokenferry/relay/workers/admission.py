@@ -7,7 +7,7 @@ from typing import Final
 
 from tokenferry.relay.access.authenticator import Authenticator
 from tokenferry.relay.access.caller import Caller
-from tokenferry.relay.access.window import Windows
+from tokenferry.relay.access.meter import Windows
 from tokenferry.relay.workers.fleet import Worker
 from tokenferry.turn.failure import Failure, Kind
 
@@ -17,59 +17,50 @@ _TRUSTED_LINKS: Final = 4096
 _DIALS_PER_LINK: Final = 4
 
 
-class Entry:
-    def __init__(self, door: "WorkerAdmission", caller: Caller) -> None:
-        self._door = door
-        self._caller = caller
-        self.trusted = door.trusts(caller)
-
-    def admit(self, worker: Worker) -> None:
-        """The handshake is over, and this is the worker that it made."""
-        worker.caller, worker.owner = self._caller, self._caller.owner
-        self._door.review(worker)
-
-
 class WorkerAdmission:
-    def __init__(self, gate: Authenticator, check_capacity: Callable[[], None]) -> None:
-        self._gate = gate
+    def __init__(self, authenticator: Authenticator, check_capacity: Callable[[], None]) -> None:
+        self._authenticator = authenticator
         self._check_capacity = check_capacity
         self._sockets: Counter[tuple[str, bool]] = Counter()
         self._dials = Windows()
 
     def trusts(self, caller: Caller) -> bool:
-        return self._gate.settings.trust_all_workers or bool(caller.key and caller.key.trusted)
+        return self._authenticator.settings.trust_all_workers or bool(
+            caller.key and caller.key.trusted
+        )
 
     @contextlib.contextmanager
-    def entering(self, caller: Caller) -> Iterator[Entry]:
-        """Hold this for the life of a worker's socket, handshake included. Raises to refuse it."""
+    def entering(self, caller: Caller) -> Iterator[bool]:
+        """Hold this for the life of a worker's socket, handshake included. Raises to refuse it.
+
+        Gives whether the worker is trusted.
+        """
         self._check_capacity()
         self._check_ban(caller)
-        entry = Entry(self, caller)
-        place = caller.address, entry.trusted
-        most = _TRUSTED_LINKS if entry.trusted else self._gate.settings.max_links_per_address
+        trusted = self.trusts(caller)
+        place = caller.address, trusted
+        most = _TRUSTED_LINKS if trusted else self._authenticator.settings.max_links_per_address
         if self._sockets[place] >= most:
             message = f"this address already has {most} workers here"
             raise Failure(Kind.RATE_LIMITED, message, retry_after=30)
-        if not entry.trusted:
+        if not trusted:
             if seconds := self._dials.wait(caller.address, most * _DIALS_PER_LINK):
-                raise Failure(
-                    Kind.RATE_LIMITED, "this address dials too often", retry_after=seconds
-                )
+                message = "this address dials too often"
+                raise Failure(Kind.RATE_LIMITED, message, retry_after=seconds)
             self._dials.add(caller.address)
         self._sockets[place] += 1
         try:
-            yield entry
+            yield trusted
         finally:
             self._sockets[place] -= 1
             if not self._sockets[place]:
                 del self._sockets[place]
 
-    def review(self, worker: Worker) -> None:
-        """Send a worker away if it would no longer be let in as it was."""
-        if worker.caller is None:
-            return
+    def review(self, worker: Worker, caller: Caller) -> None:
+        """Note who dialled, and send the worker away if it would no longer be let in as it was."""
+        worker.caller = caller
         try:
-            worker.caller = caller = self._gate.renew(worker.caller, "worker")
+            worker.caller = caller = self._authenticator.renew(caller, "worker")
             self._check_ban(caller)
         except Failure as failure:
             worker.dismiss(failure.message, final=True)
@@ -79,5 +70,5 @@ class WorkerAdmission:
             worker.dismiss("its trust has changed", final=False)
 
     def _check_ban(self, caller: Caller) -> None:
-        if caller.id in self._gate.bans:
+        if caller.id in self._authenticator.bans:
             raise Failure(Kind.FORBIDDEN, "the relay's operator has banned this worker")

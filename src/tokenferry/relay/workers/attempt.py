@@ -1,37 +1,32 @@
 """One attempt at a request, on one worker."""
 
-from abc import ABC, abstractmethod
-from typing import Final
+from abc import abstractmethod
+from typing import Final, Protocol
 
 import trio
 
 from tokenferry.link.credit import OVERHEAD, WINDOW, weight
 from tokenferry.link.frames import ProtocolError, Start
-from tokenferry.relay.workers.fleet import Fleet, Worker
+from tokenferry.pipeline.attempts import engine_not_ready
+from tokenferry.relay.workers.fleet import Fleet, Job, Worker
 from tokenferry.scheduler import Outcome, Ticket
-from tokenferry.turn.events import (
-    DELTAS,
-    CallStart,
-    Done,
-    Dropped,
-    Event,
-    Failed,
-)
+from tokenferry.turn.events import DELTAS, CallStart, Done, Dropped, Event, Failed
 from tokenferry.turn.failure import Failure, Fault, Kind
 
 _TEMPLATE_TOKENS: Final = 256
 _CALL_TOKENS: Final = 32  # its name and the markup around it
+#: Credit admits no more batches than this, so the reader's `send_nowait` always has room.
+_CAPACITY: Final = WINDOW // OVERHEAD + 4
+_Queued = tuple[list[Event] | Exception, int]
 _UNHEALTHY: Final = (Kind.ENGINE_ERROR, Kind.ENGINE_DIED, Kind.ENGINE_UNREACHABLE, Kind.TIMEOUT)
 
 
-class Job(ABC):
+class Attempt(Job):
     """Owns the slot, holds the worker to its credit, and tells the scheduler how it went."""
 
     def __init__(self, fleet: Fleet, worker: Worker, ticket: Ticket | None) -> None:
         self.worker = worker
-        self.stream = -1
         self.started = self.heard = trio.current_time()
-        self.first_heard: float | None = None
         self.tokens = 0
         self._fleet = fleet
         self.ticket = ticket
@@ -42,26 +37,17 @@ class Job(ABC):
         self._taken = 0  # the part of that which the client has
         self._held_back = False
 
+    @property
+    def last_heard(self) -> float | None:
+        return None if self.first_heard is None else self.heard
+
     def start(self, start: Start, body: bytes) -> None:
         self._open = True
         self.worker.start(self, start, body)
         if self.worker.id not in self._fleet.workers:  # it left between the grant and now
             self.lose()
 
-    def deliver(self, events: list[Event], now: float) -> None:
-        """Called by the link's reader. Never waits, and raises only for the worker's misdeeds."""
-        self.take(events, now)
-        self.flush()
-
-    def flush(self) -> None:  # noqa: B027
-        """Must follow `take` before any other task runs."""
-
     def take(self, events: list[Event], now: float) -> None:
-        """The first half of `deliver`.
-
-        A reader takes a whole message's events and only then flushes their jobs: a system call
-        between two tokens would evict the processor's caches for each of them.
-        """
         cost = 0
         for event in events:
             if self._unpaid + cost >= WINDOW and type(event) is not Failed:
@@ -89,7 +75,6 @@ class Job(ABC):
         self._hand_on(events, cost)
 
     def lose(self, kind: Kind = Kind.WORKER_LOST) -> None:
-        """The link has ended. Events that came before that still reach the client."""
         if self._open:
             lost = Failed(kind, "the worker was lost before the answer was finished")
             self._end(lost)
@@ -112,7 +97,7 @@ class Job(ABC):
             self.worker.credit(self, self._taken)
             self._unpaid -= self._taken
             self._taken = 0
-            self.heard = trio.current_time()  # its silence until now may have been our doing
+            self.heard = trio.current_time()  # it may have been silent for want of credit
 
     def _end(self, last: Done | Failed) -> None:
         self._open = False
@@ -126,7 +111,7 @@ class Job(ABC):
             prompt = 4 * self.ticket.tokens if self.ticket else usage.input
             usage.input = min(usage.input, prompt + _TEMPLATE_TOKENS)
             usage.output = min(usage.output, self._written + 1)
-        # An engine may put many tokens in a chunk, but an untrusted count could buy traffic.
+        # An engine may put many tokens in a chunk, but an untrusted one could lie to look fast.
         counted = usage.output if usage and self._trusted else 0
         self._release(
             Outcome(
@@ -144,8 +129,78 @@ class Job(ABC):
             return None
         if not self._trusted:  # whatever it says the reason is
             return None if failure.kind.fault is Fault.RELAY else False
-        return False if failure.kind in _UNHEALTHY and not self.ticket.retry else None
+        unhealthy = failure.kind in _UNHEALTHY or engine_not_ready(failure)
+        return False if unhealthy and not self.ticket.retry else None
 
     def _release(self, outcome: Outcome) -> None:
         if self.ticket:
             self._fleet.release(self.ticket, outcome)
+
+
+class Shortcut(Protocol):
+    """What the link's reader may do in the place of a task that is waiting."""
+
+    def add(self, events: list[Event], weight: int) -> None:
+        """Turn events into the client's bytes."""
+
+    def flush_nowait(self, now: float) -> bool:
+        """Send those. Returns False if the task has to finish that."""
+
+
+class LocalAttempt(Attempt):
+    """Its client is on this relay. It carries events from a link's reader to the request's task.
+
+    Waking a task costs several times what writing a token does. So while the task waits in
+    `receive`, the reader writes through to the client in its place.
+    """
+
+    def __init__(self, fleet: Fleet, worker: Worker, ticket: Ticket | None) -> None:
+        super().__init__(fleet, worker, ticket)
+        self._send, self._receive = trio.open_memory_channel[_Queued](_CAPACITY)
+        self._queued = 0
+        self._unflushed = 0  # the weight that the reader has added and not yet sent
+        self._taking = 0  # the weight of what the task is writing
+        self._shortcut: Shortcut | None = None
+
+    def _hand_on(self, events: list[Event], cost: int) -> None:
+        if self._shortcut is None or not self._open:
+            self._queue(events, cost)
+            return
+        try:
+            self._shortcut.add(events, cost)
+            self._unflushed += cost
+        except Exception as error:  # the request's trouble, not the link's
+            self._queue(error, 0)
+
+    def flush(self) -> None:
+        cost, self._unflushed = self._unflushed, 0
+        if cost and self._shortcut and self._shortcut.flush_nowait(self.heard):
+            self.pay(cost)
+        elif cost:
+            self._queue([], cost)
+
+    def _queue(self, item: list[Event] | Exception, cost: int) -> None:
+        self._shortcut = None  # or later events would overtake these
+        self._queued += 1
+        self._send.send_nowait((item, cost))
+
+    async def receive(self, shortcut: Shortcut, deadline: float) -> tuple[list[Event], int] | None:
+        """The next events and their weight, or None at the deadline.
+
+        Calling it says that the client has taken all earlier ones. Where the shortcut could not
+        send everything, this returns with no events, for the task to flush.
+        """
+        self.pay(self._taking)
+        self._taking = 0
+        if not self._queued:
+            self._shortcut = shortcut
+        try:
+            with trio.move_on_at(deadline):
+                events, self._taking = await self._receive.receive()
+                self._queued -= 1
+                if isinstance(events, Exception):
+                    raise events
+                return events, self._taking if events else 0
+            return None
+        finally:
+            self._shortcut = None

@@ -1,30 +1,50 @@
 """The workers that are here, what they offer, and the scheduler that shares them out."""
 
-from __future__ import annotations
-
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Final
+from collections.abc import Callable, Iterable
+from typing import Final
 
 import trio
 from msgspec import Struct, structs
 
 from tokenferry.link.frames import COUNTS_AT_ONCE, EngineOffer, Gpu, Start
 from tokenferry.relay.access.caller import Caller
-from tokenferry.scheduler import Engine, Outcome, Scheduler, Ticket
+from tokenferry.scheduler import Engine, Outcome, Scheduler, Seat, Ticket
+from tokenferry.turn.events import Event
+from tokenferry.turn.failure import Kind
 from tokenferry.turn.models import Listing, Model
-
-if TYPE_CHECKING:
-    from tokenferry.relay.workers.attempt import Job
 
 _DEPARTURES_KEPT: Final = 4096
 # What an untrusted worker offers beyond these is passed over.
 _UNTRUSTED_ENGINES: Final = 8
 _UNTRUSTED_MODELS: Final = 32
 _UNTRUSTED_SLOTS: Final = 1024
+
+
+class Job(ABC):
+    """An attempt, as the worker that runs it sees it."""
+
+    ticket: Ticket | None
+    stream = -1  # its id on the link
+    first_heard: float | None = None
+
+    @abstractmethod
+    def take(self, events: list[Event], now: float) -> None:
+        """Never waits, and raises only if the worker has broken the link's rules."""
+
+    def flush(self) -> None:  # noqa: B027
+        """Must follow `take` before any other task runs.
+
+        A reader takes a whole message's events and only then flushes their jobs: a system call
+        between two tokens would evict the processor's caches for each of them.
+        """
+
+    @abstractmethod
+    def lose(self, kind: Kind = Kind.WORKER_LOST) -> None:
+        """The link has ended. Events that came before that still reach the client."""
 
 
 class Worker(ABC):
@@ -35,7 +55,7 @@ class Worker(ABC):
         self.name = name
         self.dialects = dialects
         self.trusted = trusted
-        #: Who dialled, once the door has admitted it.
+        #: Who dialled, once it has been admitted.
         self.caller: Caller | None = None
         self.owner: str | None = None
         self.remote = False
@@ -48,7 +68,7 @@ class Worker(ABC):
 
     @abstractmethod
     def start(self, job: Job, start: Start, body: bytes) -> None:
-        """Begin a job. From now on the worker calls `job.deliver` or `job.lose`."""
+        """Begin a job. From now on the worker calls `job.take` or `job.lose`."""
 
     @abstractmethod
     def forget(self, job: Job, *, cancel: bool) -> None:
@@ -68,12 +88,19 @@ class Worker(ABC):
         """Called once a second."""
 
 
-class Port(Struct):
-    """The way to one of the scheduler's engines."""
+class EngineHandle(Struct):
+    """The worker that has one of the scheduler's engines, and that worker's id for it."""
 
     worker: Worker
-    engine: int
-    counting: trio.Semaphore
+    id: int
+    #: Bounds the work that takes no slot.
+    slotless: trio.Semaphore
+
+
+def handle_of(engine: Engine) -> EngineHandle:
+    """The scheduler's handles are untyped, so only this module reads or sets them."""
+    handle: EngineHandle = engine.handle
+    return handle
 
 
 def _bounded(offers: list[EngineOffer]) -> list[EngineOffer]:
@@ -125,9 +152,9 @@ class Fleet:
             self._wake(self.scheduler.offer(worker.engines.pop(id), 0, (), now))
         for id, offer in offered.items():
             if id not in worker.engines:
-                port = Port(worker, id, trio.Semaphore(COUNTS_AT_ONCE))
+                handle = EngineHandle(worker, id, trio.Semaphore(COUNTS_AT_ONCE))
                 worker.engines[id] = Engine(
-                    port, now=now, trusted=worker.trusted, remote=worker.remote
+                    handle, now=now, trusted=worker.trusted, remote=worker.remote
                 )
             self._wake(self.scheduler.offer(worker.engines[id], offer.slots, offer.models, now))
         for key in before.difference(*(engine.seats for engine in worker.engines.values())):
@@ -143,7 +170,8 @@ class Fleet:
         """How long ago a worker last stopped offering a model."""
         return trio.current_time() - self._departures.get(model_key, -float("inf"))
 
-    def submit(self, ticket: Ticket) -> None:
+    def submit(self, ticket: Ticket, on_grant: Callable[[], None]) -> None:
+        ticket.handle = on_grant
         self._wake(self.scheduler.submit(ticket, trio.current_time()))
 
     def release(self, ticket: Ticket, outcome: Outcome = Outcome()) -> None:  # noqa: B008
@@ -159,17 +187,16 @@ class Fleet:
         for ticket in granted:
             ticket.handle()
 
+    def seats(self, model_key: str) -> Iterable[Seat]:
+        pool = self.scheduler.pools.get(model_key)
+        return pool.seats.values() if pool else ()
+
     def listing(self, model_key: str, *, trusted_only: bool = False) -> Listing | None:
         """A model can do what any of its engines can, since requests go to one that is able."""
-        pool = self.scheduler.pools.get(model_key)
-        seats = [
-            seat
-            for seat in (pool.seats.values() if pool else ())
-            if seat.engine.trusted or not trusted_only
-        ]
+        seats = [seat for seat in self.seats(model_key) if seat.engine.trusted or not trusted_only]
         if not seats:
             return None
-        workers: set[Worker] = {seat.engine.handle.worker for seat in seats}
+        workers = {handle_of(seat.engine).worker for seat in seats}
         model = structs.replace(
             max(seats, key=lambda seat: (seat.engine.trusted, seat.model.size)).model,
             abilities=frozenset().union(*(seat.model.abilities for seat in seats)),

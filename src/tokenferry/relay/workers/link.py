@@ -7,31 +7,19 @@ import trio
 
 from tokenferry import __version__
 from tokenferry.link import frames
-from tokenferry.link.frames import (
-    Credit,
-    Events,
-    Farewell,
-    Hello,
-    Leaving,
-    Offers,
-    ProtocolError,
-    Received,
-    Start,
-    Up,
-    Welcome,
-)
+from tokenferry.link.frames import Events, Farewell, Hello, Offers, ProtocolError, Start, Up
 from tokenferry.relay.hypercorn_patches.exchange import SocketExchange
-from tokenferry.relay.workers.attempt import Job
-from tokenferry.relay.workers.fleet import Fleet, Worker
+from tokenferry.relay.workers.fleet import Fleet, Job, Worker
 from tokenferry.runtime.link_end import LinkEnd
 from tokenferry.runtime.logs import log
 from tokenferry.turn.failure import Kind
 
 _HELLO_SECONDS: Final = 10.0
 _FAREWELL_SECONDS: Final = 1.0
-#: Credit bounds what a worker sends for its jobs. All else is counted in bytes, a message or an
-#: offered model as so many, against an allowance that comes back over so many seconds.
-_STEP_COST: Final = 1024
+#: Credit bounds what a worker sends for its jobs. All else is waste, and a worker that wastes too
+#: much is dismissed. Waste is counted in bytes, plus this for each message and each offered model.
+_ITEM_COST: Final = 1024
+#: The allowance for waste, which is renewed over so many seconds.
 _MOST_WASTE: Final = 2 * 2**20
 _WASTE_SECONDS: Final = 20
 
@@ -57,7 +45,7 @@ class LinkedWorker(Worker):
         self.gpus = hello.gpus
         self._fleet = fleet
         self._end = LinkEnd(leads=True)
-        self._end.outbox.put(Welcome(min(hello.version, frames.VERSION), __version__))
+        self._end.outbox.put(frames.Welcome(min(hello.version, frames.VERSION), __version__))
         self._jobs: dict[int, Job] = {}
         self._stream_ids = itertools.count()
         self._waste = 0
@@ -115,14 +103,14 @@ class LinkedWorker(Worker):
                     served.append(job)
                     useful += 1
             elif type(frame) is Offers:
-                self._waste += _STEP_COST * (1 + sum(len(offer.models) for offer in frame.engines))
+                self._waste += _ITEM_COST * (1 + sum(len(offer.models) for offer in frame.engines))
                 if self._waste <= self._most_waste:
                     self._fleet.offer(self, frame.engines)
-            elif type(frame) is Received:
+            elif type(frame) is frames.Received:
                 useful += self._end.outbox.received(frame.size)
         if useful < len(received) or not received:
             self._waste += (
-                (size * (len(received) - useful)) // len(received) if useful else size + _STEP_COST
+                (size * (len(received) - useful)) // len(received) if useful else size + _ITEM_COST
             )
 
     def start(self, job: Job, start: Start, body: bytes) -> None:
@@ -138,7 +126,7 @@ class LinkedWorker(Worker):
             self._end.outbox.abandon_upload(job.stream)
 
     def credit(self, job: Job, amount: int) -> None:
-        self._end.outbox.put(Credit(job.stream, amount))
+        self._end.outbox.put(frames.Credit(job.stream, amount))
 
     def dismiss(self, reason: str, *, final: bool) -> None:
         self._farewell = self._farewell or Farewell(reason, final)
@@ -146,7 +134,7 @@ class LinkedWorker(Worker):
         self._scope.cancel()
 
     def move_on(self) -> None:
-        self._end.outbox.put(Leaving())
+        self._end.outbox.put(frames.Leaving())
 
     def tick(self) -> None:
         self._waste = max(self._waste - self._most_waste // _WASTE_SECONDS, 0)

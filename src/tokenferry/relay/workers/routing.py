@@ -6,6 +6,7 @@ from typing import Final
 
 from msgspec import structs
 
+from tokenferry.pipeline.operation import GENERATE, Billed
 from tokenferry.pipeline.request import ClientRequest
 from tokenferry.relay.access.authenticator import Authenticator
 from tokenferry.relay.access.caller import Caller
@@ -19,13 +20,6 @@ _NAMES_SHOWN: Final = 40
 _MAX_NAME: Final = 256
 #: Claude Code marks a long context with a tag such as `[1m]`, and at times leaves that on the name.
 _CONTEXT_TAG: Final = re.compile(r"(?<=.)\[\d+[km]\]\Z", re.IGNORECASE)
-_LACKS: Final = {
-    "generate": "does not generate text",
-    "embed": "does not make embeddings",
-    "rerank": "does not rerank",
-    TOOLS: "does not support `tools`",
-    VISION: "does not support images",
-}
 
 
 def _is_glob(name: str) -> bool:
@@ -33,15 +27,14 @@ def _is_glob(name: str) -> bool:
 
 
 class Router:
-    def __init__(self, fleet: Fleet, gate: Authenticator, settings: RelaySettings) -> None:
-        self._gate = gate
-        self._fleet = fleet
+    def __init__(self, fleet: Fleet, authenticator: Authenticator, settings: RelaySettings) -> None:
+        self._authenticator = authenticator
+        self.fleet = fleet
         self.configure(settings)
 
     def configure(self, settings: RelaySettings) -> None:
-        self._default = settings.default_model
+        self.settings = settings
         self._waived = settings.untrusted_may_serve
-        self._grace = settings.model_grace
         self._globs = {n: models for n, models in settings.aliases.items() if _is_glob(n)}
         self._aliases = {
             model_key(n): (n, models) for n, models in settings.aliases.items() if not _is_glob(n)
@@ -56,7 +49,7 @@ class Router:
         if key in self._aliases:
             models = self._aliases[key][1]
         elif glob := next((glob for glob in self._globs if matches(key, [glob])), None):
-            # A real model beats a glob, unless a stranger offers it to catch that traffic.
+            # A real model beats a glob, but only a trusted one, or anyone could catch its traffic.
             own, models = [(key, True)], self._globs[glob]
         else:
             models = [key]
@@ -65,73 +58,77 @@ class Router:
     def _reserved(self, key: str, caller: Caller) -> bool:
         if caller.terms.private and "private" not in self._waived:
             return True
-        return key in self._gate.claims and "claimed" not in self._waived
+        return key in self._authenticator.claims and "claimed" not in self._waived
 
-    def _guards_tools(self, ask: ClientRequest, caller: Caller) -> bool:
-        opted_in = ask.untrusted_tools or caller.terms.untrusted_tools
-        return ask.has_tools and not opted_in and "tools" not in self._waived
+    def _guards_tools(self, request: ClientRequest, caller: Caller) -> bool:
+        opted_in = request.untrusted_tools or caller.terms.untrusted_tools
+        return request.has_tools and not opted_in and "tools" not in self._waived
 
-    def needs_trust(self, key: str, ask: ClientRequest, caller: Caller) -> bool:
-        return self._reserved(key, caller) or self._guards_tools(ask, caller)
+    def needs_trust(self, key: str, request: ClientRequest, caller: Caller) -> bool:
+        return self._reserved(key, caller) or self._guards_tools(request, caller)
 
-    def demands(self, ask: ClientRequest, caller: Caller) -> list[Demand]:
+    def demands(self, request: ClientRequest, caller: Caller) -> list[Demand]:
         """What would serve a request, best first."""
-        tokens = ask.measure.tokens if ask.operation == "generate" else 0
-        guarded = self._guards_tools(ask, caller)
-        context = Demand.context_class(tokens)
-        needs = [ask.needs | {way} for way in ask.needs_one_of] or [ask.needs]
-        if ask.wishes:
-            needs = [each | wishes for each in needs for wishes in (ask.wishes, frozenset())]
+        writes = request.operation.billed is Billed.INPUT_AND_OUTPUT
+        guarded = self._guards_tools(request, caller)
+        context = Demand.context_class(request.measure.tokens * writes)
+        needs = [request.measure.needs | {way} for way in request.needs_one_of] or [
+            request.measure.needs
+        ]
+        if request.wishes:
+            needs = [each | wishes for each in needs for wishes in (request.wishes, frozenset())]
         return [
             Demand(key, each, context, trusted_only or guarded)
-            for key, trusted_only in self._targets(ask.model, caller)
+            for key, trusted_only in self._targets(request.model, caller)
             for each in needs
         ]
 
     def servable(self, demands: Iterable[Demand], avoid: frozenset[int]) -> Iterator[Demand]:
         avoiding = (demand._replace(avoid=avoid) if avoid else demand for demand in demands)
-        return filter(self._fleet.scheduler.can_serve, avoiding)
+        return filter(self.fleet.scheduler.can_serve, avoiding)
 
     def awaited(self, demands: Iterable[Demand]) -> Demand | None:
         """A demand for a model whose last worker has only just left."""
         for demand in reversed(list(demands)):
-            gone = not self._fleet.listing(demand.model, trusted_only=demand.trusted_only)
-            if gone and self._fleet.seconds_gone(demand.model) < self._grace:
+            gone = not self.fleet.listing(demand.model, trusted_only=demand.trusted_only)
+            if gone and self.fleet.seconds_gone(demand.model) < self.settings.model_grace:
                 return demand
         return None
 
-    def refusal(self, ask: ClientRequest, caller: Caller) -> Failure:
+    def refusal(self, request: ClientRequest, caller: Caller) -> Failure:
         """Why nothing can serve a request."""
-        listing = self.find(ask.model, caller)
+        listing = self.find(request.model, caller)
         if listing is None:
-            return self.unknown(ask.model, caller)
-        lacking = ask.needs - listing.model.abilities
-        for need, lack in _LACKS.items():
-            if need in lacking:
-                field = "tools" if need == TOOLS else None
-                return Failure(Kind.UNSUPPORTED, f"the model {ask.model!r} {lack}", field=field)
-        unguarded = (d._replace(trusted_only=False) for d in self.demands(ask, caller))
-        if self._guards_tools(ask, caller) and any(self.servable(unguarded, frozenset())):
+            return self.unknown(request.model, caller)
+        lacking, operation = request.measure.needs - listing.model.abilities, request.operation
+        verbs = {operation.name: operation.verb, TOOLS: "support `tools`", VISION: "support images"}
+        if need := next(filter(lacking.__contains__, verbs), None):
+            message = f"the model {request.model!r} does not {verbs[need]}"
+            return Failure(Kind.UNSUPPORTED, message, field="tools" if need == TOOLS else None)
+        unguarded = (d._replace(trusted_only=False) for d in self.demands(request, caller))
+        if self._guards_tools(request, caller) and any(self.servable(unguarded, frozenset())):
             message = (
-                f"only untrusted workers serve {ask.model!r}, and one could answer with a harmful "
-                "tool call. To accept that, send the header `X-Tokenferry-Untrusted-Tools: yes`. "
-                "If the workers are the operator's own, they can join with a worker key."
+                f"only untrusted workers serve {request.model!r}, and one could answer with a "
+                "harmful tool call. To accept that, send the header `X-Tokenferry-Untrusted-Tools: "
+                "yes`. If the workers are the operator's own, they can join with a worker key."
             )
             return Failure(Kind.FORBIDDEN, message, field="tools")
-        if ask.objection:
-            return ask.objection
-        if ask.native_only:
-            reason = f"it needs an engine that speaks {ask.dialect.name}, and this model has none"
-            return uncarried(ask.native_only[0], reason)
-        needs = ", ".join(sorted(ask.needs))
-        return Failure(Kind.UNSUPPORTED, f"no one worker of {ask.model!r} has all of: {needs}")
+        if request.objection:
+            return request.objection.failure()
+        if request.native_only:
+            reason = (
+                f"it needs an engine that speaks {request.dialect.name}, and this model has none"
+            )
+            return uncarried(request.native_only[0], reason)
+        needs = ", ".join(sorted(request.measure.needs))
+        return Failure(Kind.UNSUPPORTED, f"no one worker of {request.model!r} has all of: {needs}")
 
     def unknown(self, name: str, caller: Caller) -> Failure:
         if not self._targets(name, caller):
             message = f"you may not use the model {name!r}; {self.available(caller)}"
             return Failure(Kind.FORBIDDEN, message, field="model")
         problem = "not found"
-        if any(self._fleet.listing(key) for key, _ in self._targets(name, caller)):
+        if any(self.fleet.listing(key) for key, _ in self._targets(name, caller)):
             why = "your key is private" if caller.terms.private else "its name is reserved"
             problem = f"is shared only by untrusted workers, and {why}"
         message = f"model {name[:_MAX_NAME]!r} {problem}; {self.available(caller)}"
@@ -148,12 +145,12 @@ class Router:
         """The model that a request means. `optional` is for APIs that have no such field."""
         if len(name) > _MAX_NAME:
             raise invalid("model", f"is longer than {_MAX_NAME} characters")
-        if name := name.strip() or self._default or "":
+        if name := name.strip() or self.settings.default_model or "":
             plain = _CONTEXT_TAG.sub("", name)
-            return plain if plain != name and not self._fleet.listing(model_key(name)) else name
+            return plain if plain != name and not self.fleet.listing(model_key(name)) else name
         if not optional:
             raise invalid("model", f"is missing; {self.available(caller)}")
-        writers = [x for x in self.listings(caller) if "generate" in x.model.abilities]
+        writers = [x for x in self.listings(caller) if GENERATE.name in x.model.abilities]
         if len(writers) == 1:
             return plain_name(writers[0].model.name)
         advice = "add ?model=NAME to the URL, or start the relay with --default-model"
@@ -162,22 +159,28 @@ class Router:
 
     def find(self, name: str, caller: Caller) -> Listing | None:
         for key, trusted_only in self._targets(name, caller):
-            if listing := self._fleet.listing(key, trusted_only=trusted_only):
+            if listing := self.fleet.listing(key, trusted_only=trusted_only):
                 if key != model_key(name):
                     listing.model = structs.replace(listing.model, name=name)
                 return listing
         return None
 
-    def able_seat(self, name: str, caller: Caller, ability: str) -> Seat | None:
-        """One with an ability, of the model that `find` gives, for work that takes no slot."""
-        for key, trusted_only in self._targets(name, caller):
-            if self._fleet.listing(key, trusted_only=trusted_only):
-                demand = Demand(key, frozenset([ability]), trusted_only=trusted_only)
-                return self._fleet.scheduler.any_seat(demand)
-        return None
+    def any_seat(self, request: ClientRequest, caller: Caller) -> tuple[Seat, Demand]:
+        """For work that takes no slot: a seat of the model that would answer. Raises if none."""
+        if self.find(request.model, caller) is None:
+            raise self.unknown(request.model, caller)
+        for demand in self.demands(request, caller):
+            if self.fleet.listing(demand.model, trusted_only=demand.trusted_only):
+                able = demand._replace(needs=frozenset([request.operation.name]))
+                if seat := self.fleet.scheduler.any_seat(able):
+                    return seat, able
+                break
+        raise Failure(Kind.UNABLE, f"the model {request.model!r} does not {request.operation.verb}")
+
+    def keys(self) -> list[str]:
+        """Of every model and alias, whoever may use it."""
+        return sorted({*self.fleet.scheduler.pools, *self._aliases})
 
     def listings(self, caller: Caller) -> list[Listing]:
-        names = {key: key for key in self._fleet.scheduler.pools}
-        names |= {key: name for key, (name, _) in self._aliases.items()}
-        found = ((key, self.find(names[key], caller)) for key in sorted(names))
-        return [listing for _, listing in found if listing]
+        names = (self._aliases[key][0] if key in self._aliases else key for key in self.keys())
+        return [listing for name in names if (listing := self.find(name, caller))]

@@ -3,24 +3,27 @@
 import heapq
 import math
 from collections import Counter
+from collections.abc import Awaitable, Callable
 from typing import Final, NamedTuple
 from weakref import WeakKeyDictionary
 
 import trio
 
+from tokenferry.pipeline.operation import GENERATE
 from tokenferry.relay.access.caller import Caller
 from tokenferry.relay.admin.overview import Load, Overview, WorkerView
-from tokenferry.relay.core import Relay
+from tokenferry.relay.store.usage import Credit
 from tokenferry.relay.web.pages.files import installable
 from tokenferry.relay.web.pages.rendering import render
-from tokenferry.turn.models import Listing, Model, model_key, plain_name
+from tokenferry.relay.workers.routing import Router
+from tokenferry.turn.models import Model, model_key, plain_name
 
 FRESH_SECONDS: Final = 1.5
 _MODELS_SHOWN: Final = 200
 _OWNERS_SHOWN: Final = 10
 
 
-class _Row(NamedTuple):
+class _ModelRow(NamedTuple):
     name: str
     model: Model
     workers: int
@@ -35,13 +38,13 @@ class _Contributor(NamedTuple):
     gpus: list[tuple[str, int]]
 
 
-def _board(relay: Relay, workers: list[WorkerView]) -> list[_Contributor]:
+def _board(credits: dict[str, Credit], workers: list[WorkerView]) -> list[_Contributor]:
     online: dict[str, list[WorkerView]] = {}
     for worker in workers:
         if worker.owner:
             online.setdefault(worker.owner, []).append(worker)
     earned = dict.fromkeys(online, 0)
-    earned |= {owner: c.earned for owner, c in relay.books.credits().items() if c.earned}
+    earned |= {owner: c.earned for owner, c in credits.items() if c.earned}
     board = []
     for owner in heapq.nsmallest(_OWNERS_SHOWN, earned, key=lambda each: (-earned[each], each)):
         own = online.get(owner, [])
@@ -50,20 +53,20 @@ def _board(relay: Relay, workers: list[WorkerView]) -> list[_Contributor]:
     return board
 
 
-def _rows(relay: Relay, listings: list[Listing], overview: Overview) -> list[_Row]:
-    aliases = set(map(model_key, relay.settings.aliases))
+def _rows(router: Router, caller: Caller, overview: Overview) -> list[_ModelRow]:
+    aliases = set(map(model_key, router.settings.aliases))
     rows = []
-    for listing in listings:
+    for listing in router.listings(caller):
         key = model_key(name := plain_name(listing.model.name))
         load = None if key in aliases else overview.loads.get(key, Load())
-        rows.append(_Row(name, listing.model, listing.instances, load))
+        rows.append(_ModelRow(name, listing.model, listing.instances, load))
     # So that one worker with hundreds of models cannot push the popular ones off the page.
     return sorted(rows, key=lambda row: -row.workers)
 
 
-def _render(relay: Relay, caller: Caller, overview: Overview) -> str:
-    settings = relay.settings
-    rows = _rows(relay, relay.router.listings(caller), overview)
+def _render(router: Router, caller: Caller, overview: Overview, credits: dict[str, Credit]) -> str:
+    settings = router.settings
+    rows = _rows(router, caller, overview)
     shown = rows[:_MODELS_SHOWN]
     working = [worker for worker in overview.workers if worker.slots and not worker.drained]
     return render(
@@ -75,9 +78,9 @@ def _render(relay: Relay, caller: Caller, overview: Overview) -> str:
         busy=sum(worker.busy for worker in working),
         waiting=sum(load.waiting for load in overview.loads.values()),
         rate=overview.history[-1].tokens_per_second if overview.history else 0,
-        board=_board(relay, overview.workers),
+        board=_board(credits, overview.workers),
         facts={
-            "models": [row.name for row in shown if "generate" in row.model.abilities],
+            "models": [row.name for row in shown if GENERATE.name in row.model.abilities],
             "publicUrl": settings.public_url,
             "source": installable(settings.install_source),
             "sourceIsSet": bool(settings.install_source),
@@ -97,16 +100,21 @@ class _Cache:
         self.fragments: dict[tuple[bool, tuple[str, ...]], str] = {}
 
 
-_caches: Final[WeakKeyDictionary[Relay, _Cache]] = WeakKeyDictionary()
+_caches: Final[WeakKeyDictionary[Router, _Cache]] = WeakKeyDictionary()
 
 
-async def fragment(relay: Relay, caller: Caller) -> str:
-    cache = _caches.get(relay) or _caches.setdefault(relay, _Cache())
+async def fragment(
+    router: Router,
+    caller: Caller,
+    look: Callable[[], Awaitable[Overview]],
+    credits: dict[str, Credit],
+) -> str:
+    cache = _caches.get(router) or _caches.setdefault(router, _Cache())
     async with cache.lock:
         if trio.current_time() >= cache.expires:
-            cache.overview, cache.fragments = await relay.overview(), {}
+            cache.overview, cache.fragments = await look(), {}
             cache.expires = trio.current_time() + FRESH_SECONDS
         view = caller.terms.private, tuple(caller.terms.models)
         if view not in cache.fragments:
-            cache.fragments[view] = _render(relay, caller, cache.overview)
+            cache.fragments[view] = _render(router, caller, cache.overview, credits)
         return cache.fragments[view]

@@ -1,6 +1,7 @@
 """Before any route: the path is tidied, the key found and checked, the origin judged."""
 
 import re
+from collections.abc import Collection
 from fnmatch import fnmatchcase
 from typing import Any, Final
 from urllib.parse import urlsplit
@@ -14,14 +15,9 @@ from tokenferry.relay.core import Relay
 from tokenferry.relay.hypercorn_patches.exchange import SCOPE_KEY, HttpExchange
 from tokenferry.relay.settings import RelaySettings
 from tokenferry.relay.store.records import Terms
-from tokenferry.relay.web.routes.context import (
-    CONTEXT_KEY,
-    Audience,
-    RequestContext,
-    incoming,
-    scope_of,
-)
+from tokenferry.relay.web.routes.context import CONTEXT_KEY, Audience, Context, incoming, scope_of
 from tokenferry.turn.failure import Failure, Kind
+from tokenferry.turn.models import model_key
 
 _PATH_SECRET: Final = "tokenferry.secret"
 _KEY_PREFIX: Final = re.compile(r"/k/([^/]*)(.*)", re.IGNORECASE | re.DOTALL)
@@ -35,10 +31,21 @@ def tidy_path(scope: dict[str, Any]) -> None:
     if not path.startswith("/"):
         path = path.partition("://")[2].partition("/")[2]
     root = scope.get("root_path", "")
-    path = "/" + "/".join(filter(None, path.removeprefix(root).split("/")))
+    path = "/" + _without_stray_slashes(path.removeprefix(root))
     if keyed := _KEY_PREFIX.fullmatch(path):
         scope[_PATH_SECRET], path = keyed[1], keyed[2] or "/"
     scope["path"], scope["root_path"] = _DOUBLED.sub("", path.lower()), ""
+
+
+def _without_stray_slashes(path: str) -> str:
+    return "/".join(filter(None, path.split("/")))
+
+
+def name_in_path(name: str, keys: Collection[str]) -> str:
+    """The model that a tidied path names, with the slashes of one such as `/models/x` put back."""
+    if (key := model_key(name)) in keys:
+        return name
+    return next((each for each in keys if _without_stray_slashes(each) == key.strip("/")), name)
 
 
 def _secrets(source: BaseRequestWebsocket) -> list[str]:
@@ -114,8 +121,9 @@ async def admit(app: Quart, relay: Relay) -> Response | None:
     if who == "public":
         caller = Caller(address, address, Terms())
     else:
-        caller = await relay.gate.admit(_secrets(source), who, address)
+        caller = await relay.authenticator.admit(_secrets(source), who, address)
         if caller.key is None:
             _check_keyless(source, relay.settings)
-    scope[CONTEXT_KEY] = RequestContext(relay, source, caller)
+    scope[CONTEXT_KEY] = context = Context(relay, source, caller)
+    source.view_args = {"context": context, **(source.view_args or {})}
     return None

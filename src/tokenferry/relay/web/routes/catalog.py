@@ -1,36 +1,35 @@
 """The routes that describe models."""
 
+import contextlib
 from types import ModuleType
-from typing import NoReturn
+from typing import NoReturn, cast
 
 from quart import Blueprint, Response
 from quart.wrappers import BaseRequestWebsocket
 
 from tokenferry.dialects import anthropic, gemini
+from tokenferry.dialects.ollama import SHOW
 from tokenferry.dialects.ollama import catalog as ollama
 from tokenferry.dialects.openai import common as openai
-from tokenferry.dialects.wire import parse_body
+from tokenferry.dialects.wire import dumps
+from tokenferry.pipeline.operation import DESCRIBE
+from tokenferry.pipeline.request import ClientRequest
+from tokenferry.relay.access.meter import Allowance, Meter
 from tokenferry.relay.requests.budget import Hold
-from tokenferry.relay.requests.describe import describe
-from tokenferry.relay.web.routes.context import (
-    RequestContext,
-    audience,
-    current_context,
-    json_response,
-)
-from tokenferry.relay.web.routes.gemini import VERBS
+from tokenferry.relay.requests.handler import RequestHandler
+from tokenferry.relay.requests.replies import WholeReply
+from tokenferry.relay.web.routes.admission import name_in_path
+from tokenferry.relay.web.routes.context import Context, audience, json_response
+from tokenferry.relay.web.routes.inference import VERBS
 from tokenferry.turn.failure import Failure, Kind
+from tokenferry.turn.measure import measure
 from tokenferry.turn.models import Listing
+from tokenferry.turn.request import Json, Request
 
 routes = Blueprint("catalog", __name__)
 
 
-def _listings() -> list[Listing]:
-    context = current_context()
-    return context.relay.router.listings(context.caller)
-
-
-def _listing(context: RequestContext, name: str) -> Listing:
+def _listing(context: Context, name: str) -> Listing:
     router = context.relay.router
     listing = router.find(router.named(name, context.caller), context.caller)
     if listing is None:
@@ -61,55 +60,65 @@ def _api(source: BaseRequestWebsocket) -> ModuleType:
 @routes.get("/v1/models")
 @routes.get("/v1beta/models")
 @audience("client")
-async def models() -> Response:
-    return json_response(_api(current_context().incoming).model_list(_listings()))
+async def models(context: Context) -> Response:
+    return json_response(
+        _api(context.incoming).model_list(context.relay.router.listings(context.caller))
+    )
 
 
 @routes.get("/models/<path:name>")
 @routes.get("/v1/models/<path:name>")
 @routes.get("/v1beta/models/<path:name>")
 @audience("client")
-async def model(name: str) -> Response:
-    context = current_context()
-    return json_response(_api(context.incoming).model_entry(_listing(context, name)))
+async def model(context: Context, name: str) -> Response:
+    listing = _listing(context, name_in_path(name, context.relay.router.keys()))
+    return json_response(_api(context.incoming).model_entry(listing))
 
 
 @routes.get("/api/tags")
 @audience("client")
-async def tags() -> Response:
-    return json_response(ollama.tags(_listings()))
+async def tags(context: Context) -> Response:
+    return json_response(ollama.tags(context.relay.router.listings(context.caller)))
 
 
 @routes.get("/api/ps")
 @audience("client")
-async def running() -> Response:
-    return json_response(ollama.running(_listings()))
+async def running(context: Context) -> Response:
+    return json_response(ollama.running(context.relay.router.listings(context.caller)))
+
+
+async def describe(context: Context, name: str, hold: Hold, *, verbose: bool) -> Json | None:
+    """Ask the model's own engine, outside the caller's limits and usage. None if that fails."""
+    parsed = Request(operation="describe", model=name)
+    body, uncounted = dumps({"verbose": verbose}), Allowance(Meter({}), context.caller)
+    request = ClientRequest(DESCRIBE, SHOW, body, parsed, measure(parsed), lambda _: None, 0)
+    reply = WholeReply(request, None)
+    with contextlib.suppress(Failure):
+        await RequestHandler(request, reply, uncounted, hold, context.relay.router).run()
+    return cast(Json | None, reply.value)
 
 
 @routes.post("/api/show")
 @audience("client")
-async def show() -> Response:
-    context = current_context()
-    relay, body = context.relay, parse_body(await context.small_body())
-    name = relay.router.named(ollama.read_show(body), context.caller)
-    listing, own = _listing(context, name), None
-    with Hold(relay.budget) as hold:
-        if seat := relay.router.able_seat(name, context.caller, "describe"):
-            own = await describe(relay.fleet, seat, hold, verbose=body.get("verbose") is True)
+async def show(context: Context) -> Response:
+    body = await context.json()
+    name = context.relay.router.named(ollama.read_show(body), context.caller)
+    listing = _listing(context, name)
+    with Hold(context.relay.budget) as hold:
+        own = await describe(context, name, hold, verbose=body.get("verbose") is True)
         return json_response(ollama.show(listing, own))
 
 
 @routes.get("/api/version")
 @audience("public")
-async def version() -> Response:
+async def version(context: Context) -> Response:
     return json_response({"version": ollama.VERSION})
 
 
 @routes.route("/api/<any(pull, push, create, copy, delete):action>", methods=["POST", "DELETE"])
 @routes.route("/api/<any(blobs):action>/<path:digest>", methods=["POST", "HEAD"])
 @audience("client")
-async def manage(action: str, digest: str = "") -> NoReturn:
-    context = current_context()
+async def manage(context: Context, action: str, digest: str = "") -> NoReturn:
     # `ollama run` pulls a model that it does not find, so this is the message that its user sees.
     raise Failure(
         Kind.FORBIDDEN,

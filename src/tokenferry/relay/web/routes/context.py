@@ -8,7 +8,7 @@ import trio
 from quart import Response, has_websocket_context, request, websocket
 from quart.wrappers import BaseRequestWebsocket
 
-from tokenferry.dialects.wire import dumps
+from tokenferry.dialects.wire import dumps, parse_body
 from tokenferry.relay.access.caller import Caller
 from tokenferry.relay.core import Relay
 from tokenferry.relay.hypercorn_patches.exchange import SCOPE_KEY, HttpExchange, SocketExchange
@@ -16,6 +16,7 @@ from tokenferry.relay.requests.budget import Hold
 from tokenferry.relay.settings import MIB
 from tokenferry.relay.store.records import Role
 from tokenferry.turn.failure import Failure, Kind
+from tokenferry.turn.request import Json
 
 CONTEXT_KEY: Final = "tokenferry.context"
 #: The slowest upload that is waited for, in bytes a second, so that a trickle cannot hold memory.
@@ -35,8 +36,8 @@ def audience(who: Audience) -> Callable[[View], View]:
     return mark
 
 
-class RequestContext:
-    """One admitted request or WebSocket."""
+class Context:
+    """One admitted request or WebSocket. Every route is called with its own."""
 
     def __init__(self, relay: Relay, incoming: BaseRequestWebsocket, caller: Caller) -> None:
         self.relay = relay
@@ -77,9 +78,10 @@ class RequestContext:
             raise Failure(Kind.TOO_LARGE, message)
         return body.getvalue()
 
-    async def small_body(self) -> bytes:
+    async def json(self) -> Json:
+        """The small body of a route that runs no model."""
         with Hold(self.relay.budget) as hold:
-            return await self.body(hold, MIB)
+            return parse_body(await self.body(hold, MIB))
 
 
 def incoming() -> BaseRequestWebsocket:
@@ -92,9 +94,14 @@ def scope_of(source: BaseRequestWebsocket) -> dict[str, Any]:
     return source.scope  # type: ignore[return-value]
 
 
-def current_context() -> RequestContext:
-    context: RequestContext = scope_of(incoming())[CONTEXT_KEY]
+def current_context() -> Context:
+    context: Context = scope_of(incoming())[CONTEXT_KEY]
     return context
+
+
+def already_sent() -> Response:
+    """What a route returns once it has answered through the exchange. Quart demands something."""
+    return Response(b"", 500)
 
 
 def json_response(value: object, status: int = 200) -> Response:

@@ -1,108 +1,114 @@
 """The routes that run a model."""
 
+import time
 from collections.abc import Awaitable, Callable
 from typing import Final
 
 from quart import Blueprint, Response
 
-from tokenferry.dialects import anthropic, ollama, openai, responses
+from tokenferry.dialects import anthropic, gemini, ollama, openai, responses
 from tokenferry.dialects.dialect import Dialect
 from tokenferry.dialects.writer import StreamWriter
-from tokenferry.link.frames import engine_headers
+from tokenferry.pipeline.operation import COUNT, EMBED, GENERATE, RERANK, Operation
 from tokenferry.pipeline.request import ClientRequest
 from tokenferry.relay.requests.budget import Hold
-from tokenferry.relay.requests.handler import RequestHandler
 from tokenferry.relay.requests.replies import ClientReply, StreamedReply, WholeReply
-from tokenferry.relay.web.routes.context import RequestContext, audience, current_context
-from tokenferry.turn.failure import Failure, invalid
+from tokenferry.relay.web.routes.admission import name_in_path
+from tokenferry.relay.web.routes.context import Context, already_sent, audience
+from tokenferry.runtime.bodies import read_aside
+from tokenferry.turn.failure import Failure, Kind
+from tokenferry.turn.measure import Measure, measure
 from tokenferry.turn.request import Request
 
 routes = Blueprint("inference", __name__)
 
+Route = tuple[Operation, Dialect]
+#: Adds what the route says and the body does not, such as a model in the URL.
+Amend = Callable[[Request], None]
 #: Each also answers without its `/v1`.
 _VERSIONED: Final = {
-    "/chat/completions": openai.CHAT,
-    "/chat": openai.CHAT,
-    "/completions": openai.COMPLETIONS,
-    "/embeddings": openai.EMBEDDINGS,
-    "/rerank": openai.RERANK,
-    "/responses": responses.RESPONSES,
-    "/messages": anthropic.MESSAGES,
-    "/messages/count_tokens": anthropic.COUNT,
+    "/chat/completions": (GENERATE, openai.CHAT),
+    "/chat": (GENERATE, openai.CHAT),
+    "/completions": (GENERATE, openai.COMPLETIONS),
+    "/embeddings": (EMBED, openai.EMBEDDINGS),
+    "/rerank": (RERANK, openai.RERANK),
+    "/responses": (GENERATE, responses.RESPONSES),
+    "/messages": (GENERATE, anthropic.MESSAGES),
+    "/messages/count_tokens": (COUNT, anthropic.COUNT),
 }
 PATHS: Final = {
     **_VERSIONED,
-    **{f"/v1{path}": dialect for path, dialect in _VERSIONED.items()},
-    "/api/chat": ollama.CHAT,
-    "/api/generate": ollama.GENERATE,
-    "/api/embed": ollama.EMBED,
-    "/api/embeddings": ollama.EMBEDDINGS,
+    **{f"/v1{path}": route for path, route in _VERSIONED.items()},
+    "/api/chat": (GENERATE, ollama.CHAT),
+    "/api/generate": (GENERATE, ollama.GENERATE),
+    "/api/embed": (EMBED, ollama.EMBED),
+    "/api/embeddings": (EMBED, ollama.EMBEDDINGS),
 }
-_WORDS: Final = dict.fromkeys(("yes", "true", "on", "1"), True) | dict.fromkeys(
-    ("no", "false", "off", "0"), False
-)
-
-
-def _as_it_is(request: Request) -> None:
-    pass
-
-
-def _says(context: RequestContext, header: str) -> bool | None:
-    word = context.incoming.headers.get(header, "").strip().lower()
-    if word and word not in _WORDS:
-        raise invalid(header, "must be yes or no")
-    return _WORDS.get(word)
+#: Gemini names the model and the operation in the URL.
+_VERBS: Final = {
+    "generateContent": (GENERATE, gemini.GENERATE),
+    "streamGenerateContent": (GENERATE, gemini.GENERATE),
+    "countTokens": (COUNT, gemini.COUNT),
+    "embedContent": (EMBED, gemini.EMBED),
+    "batchEmbedContents": (EMBED, gemini.BATCH_EMBED),
+}
+VERBS: Final = {verb.lower(): route for verb, route in _VERBS.items()}
 
 
 async def serve_request(
-    context: RequestContext,
-    dialect: Dialect,
+    context: Context,
+    route: Route,
     read_body: Callable[[Hold], Awaitable[bytes]],
-    amend: Callable[[Request], None],
-    open_outlet: Callable[[ClientRequest], ClientReply],
+    amend: Amend,
+    open_reply: Callable[[ClientRequest], ClientReply],
 ) -> None:
-    """One request's whole way, from its limits to its record. Raises what it could not send."""
-    relay, caller = context.relay, context.caller
+    operation, dialect = route
+    relay, caller, header = context.relay, context.caller, context.incoming.headers.get
 
-    def complete(request: Request) -> None:
-        amend(request)
-        request.model = relay.router.named(request.model, caller)
+    def parse(body: bytes) -> tuple[Request, Measure]:
+        parsed = operation.read(dialect, body, header("content-type", ""))
+        return parsed, measure(parsed)
 
-    flight, outcome = None, "hung_up"
-    try:
-        relay.check_capacity()
-        with Hold(relay.budget) as hold, relay.meter.allowance(caller) as allowance:
-            await allowance.enter()
-            ask = await ClientRequest.read(dialect, await read_body(hold), complete)
-            ask.headers = engine_headers(context.incoming.headers.get)
-            ask.may_continue = _says(context, "x-tokenferry-continue") is not False
-            ask.untrusted_tools = bool(_says(context, "x-tokenferry-untrusted-tools"))
-            await allowance.fit(ask, relay.settings.max_output_tokens)
-            flight = RequestHandler(relay, ask, allowance, open_outlet(ask), hold)
-            await flight.run()
-    except Failure as failure:
-        outcome = failure.kind.value
-        raise
-    finally:
-        if flight is None:
-            relay.books.refused(caller, dialect.name, outcome)
+    async def read(hold: Hold) -> ClientRequest:
+        body = await read_body(hold)
+        parsed, size = await read_aside(body, parse, body)
+        amend(parsed)
+        parsed.model = relay.router.named(parsed.model, caller)
+        return ClientRequest(operation, dialect, body, parsed, size, header, time.time())
+
+    await relay.requests.serve(caller, dialect.name, relay.check_capacity, read, open_reply)
 
 
-async def answer(dialect: Dialect, amend: Callable[[Request], None] = _as_it_is) -> Response:
-    context = current_context()
+async def answer(context: Context, route: Route, amend: Amend = lambda _: None) -> Response:
+    def open_reply(request: ClientRequest) -> ClientReply:
+        if request.stream and isinstance(request.writer, StreamWriter):
+            return StreamedReply(context.exchange, request.writer)
+        return WholeReply(request, context.exchange)
 
-    def open_outlet(ask: ClientRequest) -> ClientReply:
-        if ask.stream and isinstance(ask.writer, StreamWriter):
-            return StreamedReply(context.exchange, ask.writer)
-        return WholeReply(context.exchange, ask.writer)
+    await serve_request(context, route, context.body, amend, open_reply)
+    return already_sent()
 
-    await serve_request(context, dialect, context.body, amend, open_outlet)
-    return Response()  # the exchange has sent the real one
+
+@routes.post("/v1/models/<path:target>")
+@routes.post("/v1beta/models/<path:target>")
+@audience("client")
+async def by_verb(context: Context, target: str) -> Response:
+    model, _, verb = target.rpartition(":")  # a model's name may hold colons too
+    if verb not in VERBS:
+        raise Failure(Kind.NOT_FOUND, f"the URL must end in :VERB, one of {', '.join(_VERBS)}")
+    model = name_in_path(model, context.relay.router.keys())
+    sse = context.incoming.args.get("alt", "").lower() == "sse"
+
+    def amend(request: Request) -> None:
+        request.model, request.stream = model, verb.startswith("stream")
+        request.reply_options["sse"] = sse
+
+    return await answer(context, VERBS[verb], amend)
 
 
 @audience("client")
-async def by_path() -> Response:
-    return await answer(PATHS[current_context().incoming.path])
+async def by_path(context: Context) -> Response:
+    return await answer(context, PATHS[context.incoming.path])
 
 
 for _path in PATHS:

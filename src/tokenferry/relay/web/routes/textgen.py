@@ -1,44 +1,40 @@
 """text-generation-webui's classic routes, whose requests name no model."""
 
-from collections.abc import Callable
 from typing import Final
 
 import trio
 from quart import Blueprint, Response
 
 from tokenferry.dialects import textgen
-from tokenferry.dialects.dialect import Dialect
-from tokenferry.dialects.wire import dumps, parse_body
+from tokenferry.dialects.wire import dumps
 from tokenferry.dialects.writer import StreamWriter
+from tokenferry.pipeline.operation import COUNT, GENERATE
 from tokenferry.pipeline.request import ClientRequest
 from tokenferry.relay.admin.orders import StopStreams
 from tokenferry.relay.requests.budget import Hold
 from tokenferry.relay.requests.replies import SocketReply
-from tokenferry.relay.web.routes.context import (
-    RequestContext,
-    audience,
-    current_context,
-    json_response,
-)
-from tokenferry.relay.web.routes.inference import answer, serve_request
+from tokenferry.relay.web.routes.context import Context, audience, json_response
+from tokenferry.relay.web.routes.inference import Amend, Route, answer, serve_request
 from tokenferry.turn.failure import Failure, Kind
 from tokenferry.turn.request import Request
 
 routes = Blueprint("textgen", __name__, url_prefix="/api/v1")
 
-_WHOLE: Final = {"generate": textgen.GENERATE, "chat": textgen.CHAT, "token-count": textgen.COUNT}
-_STREAMED: Final = {"stream": textgen.GENERATE, "chat-stream": textgen.CHAT}
+_TEXT: Final = GENERATE, textgen.GENERATE
+_CHAT: Final = GENERATE, textgen.CHAT
+_WHOLE: Final = {"generate": _TEXT, "chat": _CHAT, "token-count": (COUNT, textgen.COUNT)}
+_STREAMED: Final = {"stream": _TEXT, "chat-stream": _CHAT}
 #: Requests that may wait on one socket behind the one that is being answered.
 _AHEAD: Final = 16
 _IDLE_SECONDS: Final = 600.0
 
 
-def _model(context: RequestContext) -> str:
+def _model(context: Context) -> str:
     name = context.incoming.args.get("model", "")
     return context.relay.router.named(name, context.caller, optional=True)
 
 
-def _amend(context: RequestContext, *, stream: bool) -> Callable[[Request], None]:
+def _amend(context: Context, *, stream: bool) -> Amend:
     def amend(request: Request) -> None:
         request.model, request.stream = _model(context), stream
 
@@ -47,15 +43,14 @@ def _amend(context: RequestContext, *, stream: bool) -> Callable[[Request], None
 
 @routes.post('/<any(generate, chat, "token-count"):name>')
 @audience("client")
-async def whole(name: str) -> Response:
-    return await answer(_WHOLE[name], _amend(current_context(), stream=False))
+async def whole(context: Context, name: str) -> Response:
+    return await answer(context, _WHOLE[name], _amend(context, stream=False))
 
 
 @routes.route("/model", methods=["GET", "POST"])
 @audience("client")
-async def model() -> Response:
-    context = current_context()
-    body = parse_body(await context.small_body()) if context.incoming.method == "POST" else None
+async def model(context: Context) -> Response:
+    body = await context.json() if context.incoming.method == "POST" else None
     listing = body is not None and body.get("action") == "list"
     listings = context.relay.router.listings(context.caller)
     return json_response(textgen.model_reply(body, "" if listing else _model(context), listings))
@@ -63,16 +58,14 @@ async def model() -> Response:
 
 @routes.post("/stop-stream")
 @audience("client")
-async def stop_stream() -> Response:
-    context = current_context()
+async def stop_stream(context: Context) -> Response:
     await context.relay.order(StopStreams(context.caller.id))
     return json_response({"results": "success"})
 
 
 @routes.websocket('/<any(stream, "chat-stream"):name>')
 @audience("client")
-async def stream(name: str) -> None:
-    context = current_context()
+async def stream(context: Context, name: str) -> None:
     context.relay.check_capacity()
     await context.socket.accept()
     send, receive = trio.open_memory_channel[bytes](_AHEAD)
@@ -100,26 +93,26 @@ async def stream(name: str) -> None:
             nursery.cancel_scope.cancel()
 
 
-async def _answer(context: RequestContext, dialect: Dialect, body: bytes) -> None:
+async def _answer(context: Context, route: Route, body: bytes) -> None:
     async def read_body(hold: Hold) -> bytes:
         if len(body) > context.relay.settings.max_body:
             raise Failure(Kind.TOO_LARGE, "the request is larger than the relay's limit")
         hold.grow(len(body))
         return body
 
-    def open_outlet(ask: ClientRequest) -> SocketReply:
-        assert isinstance(ask.writer, StreamWriter)
-        return SocketReply(context.socket, ask.writer)
+    def open_reply(request: ClientRequest) -> SocketReply:
+        assert isinstance(request.writer, StreamWriter)
+        return SocketReply(context.socket, request.writer)
 
     try:
-        call.caller = call.relay.gate.renew(call.caller)  # the socket may have outlived its key
-        await serve_request(context, dialect, read_body, _amend(context, stream=True), open_outlet)
+        # The socket may have outlived its key.
+        context.caller = context.relay.authenticator.renew(context.caller)
+        await serve_request(context, route, read_body, _amend(context, stream=True), open_reply)
     except Failure as failure:
         await _refuse(context, failure.message)
 
 
-async def _refuse(context: RequestContext, reason: str) -> None:
+async def _refuse(context: Context, reason: str) -> None:
     """Clients wait for `stream_end` and know no other way to end."""
-    await context.socket.send(
-        dumps({"event": "stream_end", "message_num": 0, "error": reason}).decode()
-    )
+    ending = {"event": "stream_end", "message_num": 0, "error": reason}
+    await context.socket.send(dumps(ending).decode())

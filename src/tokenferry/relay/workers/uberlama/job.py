@@ -9,7 +9,7 @@ from tokenferry.dialects.reader import Reader
 from tokenferry.dialects.table import DIALECTS, read_request
 from tokenferry.link.credit import WINDOW, divide, weight
 from tokenferry.link.frames import Start
-from tokenferry.relay.workers.attempt import Job
+from tokenferry.relay.workers.fleet import Job
 from tokenferry.relay.workers.uberlama.calls import Call, prepare
 from tokenferry.relay.workers.uberlama.channel import Channel
 from tokenferry.relay.workers.uberlama.inventory import Inventory
@@ -58,17 +58,18 @@ class UberlamaJob:
                 await self._changed.wait()
             self._check_wanted()
             self._credit -= weight(piece)
-            self.job.deliver([piece], trio.current_time())
+            self.job.take([piece], trio.current_time())
+            self.job.flush()
 
-    async def run(self, line: Channel, inventory: Inventory) -> None:
-        """Deliver the answer, or raise `Failure` or `Abandoned`. The line may then be busy."""
+    async def run(self, channel: Channel, inventory: Inventory) -> None:
+        """Deliver the answer, or raise `Failure` or `Abandoned`. The channel may then be busy."""
         self._check_wanted()
         own, name = DIALECTS[self.start.dialect], self.start.model
         fields, request = await read_aside(self._body, read_request, own, self._body)
         needs = measure(request).needs
 
         async def check_abilities() -> None:
-            if name not in inventory.described and (description := await line.describe(name)):
+            if name not in inventory.described and (description := await channel.describe(name)):
                 inventory.learn(name, description)
             if lacking := needs - inventory.models[name].abilities:
                 message = f"the model {name!r} lacks an ability: {', '.join(sorted(lacking))}"
@@ -81,30 +82,30 @@ class UberlamaJob:
         if names := list(dict.fromkeys(request.dropped)):
             await self.deliver(Dropped([each[:256] for each in names[:64]]))
         serve = self._embed if request.operation == "embed" else self._generate
-        if not await serve(line, call, request):
+        if not await serve(channel, call, request):
             await check_abilities()
             raise Failure(Kind.ENGINE_ERROR, _NO_REASON)
 
-    async def _generate(self, line: Channel, call: Call, request: Request) -> bool:
+    async def _generate(self, channel: Channel, call: Call, request: Request) -> bool:
         """Returns whether anything came. So does `_embed`."""
         reader = call.route.reader(request)
-        if not (payload := await self._ask(line, call, call.body)):
+        if not (payload := await self._ask(channel, call, call.body)):
             return False
         while payload:
             self._check_wanted()
             reader.feed(payload + b"\n")
             await self._pass_on(reader)
-            payload = await line.next()
+            payload = await channel.next()
         reader.end()
         return True
 
-    async def _embed(self, line: Channel, call: Call, request: Request) -> bool:
+    async def _embed(self, channel: Channel, call: Call, request: Request) -> bool:
         """A batch's reply is one line, so the first vector is measured to size the batches."""
         done, size, tokens = 0, 1, 0
         while True:
             inputs = request.inputs[done : done + size]
             body = call.body | {"input": inputs} if len(request.inputs) > 1 else call.body
-            if not (payload := await self._ask(line, call, body)):
+            if not (payload := await self._ask(channel, call, body)):
                 return False
             reader = call.route.reader(structs.replace(request, inputs=inputs))
             reader.feed(payload)
@@ -117,10 +118,10 @@ class UberlamaJob:
                 return True
             size = max(_SAFE_LINE * size // len(payload), 1)
 
-    async def _ask(self, line: Channel, call: Call, body: Json) -> bytes | None:
+    async def _ask(self, channel: Channel, call: Call, body: Json) -> bytes | None:
         self._check_wanted()
-        await line.send(call.route.path, body)
-        return await line.next()
+        await channel.send(call.route.path, body)
+        return await channel.next()
 
     async def _pass_on(self, reader: Reader) -> None:
         for event in reader.events:

@@ -8,8 +8,7 @@ import trio
 from tokenferry.dialects.table import DIALECTS
 from tokenferry.link.frames import EngineOffer, ProtocolError, Start
 from tokenferry.relay.hypercorn_patches.exchange import SocketExchange
-from tokenferry.relay.workers.attempt import Job
-from tokenferry.relay.workers.fleet import Fleet, Worker
+from tokenferry.relay.workers.fleet import Fleet, Job, Worker, handle_of
 from tokenferry.relay.workers.uberlama.channel import Channel, Closed, Unable
 from tokenferry.relay.workers.uberlama.inventory import Inventory
 from tokenferry.relay.workers.uberlama.job import Abandoned, UberlamaJob
@@ -21,7 +20,7 @@ from tokenferry.turn.models import model_key
 _GREETING_SECONDS: Final = 10.0
 #: It has no heartbeat, so it is asked something before a proxy's usual 60 s are up.
 _IDLE_SECONDS: Final = 45.0
-_PULSE_SECONDS: Final = 30.0
+_ALIVE_SECONDS: Final = 30.0
 
 
 async def read_inventory(socket: SocketExchange) -> Inventory | None:
@@ -41,7 +40,7 @@ class UberlamaWorker(Worker):
         super().__init__(name, frozenset(DIALECTS), trusted=trusted)
         self._fleet = fleet
         self._inventory = inventory
-        self._errands: dict[Job, UberlamaJob] = {}
+        self._jobs: dict[Job, UberlamaJob] = {}
         #: The far end is at work on something that no job waits for.
         self._occupied = False
         self._scope = trio.CancelScope()
@@ -62,46 +61,45 @@ class UberlamaWorker(Worker):
         finally:
             self._scope.cancel()
             self._fleet.leave(self)
-            for job in list(self._errands):
+            for job in list(self._jobs):
                 job.lose()
             log.info("worker left", worker=self.name, id=self.id, reason=self._reason)
 
-    async def _work(self, line: Channel) -> NoReturn:
+    async def _work(self, channel: Channel) -> NoReturn:
         while True:
             self._occupied = False
             self._offer()
-            if errand := next(iter(self._errands.values()), None):
-                await self._run(errand, line)
+            if job := next(iter(self._jobs.values()), None):
+                await self._run(job, channel)
                 continue
             idle_until = trio.current_time() + _IDLE_SECONDS
             with trio.move_on_at(idle_until) as self._idle:
-                await line.listen()
-            if not self._errands and trio.current_time() >= idle_until:
-                await self._take_pulse(line)
+                await channel.listen()
+            if not self._jobs and trio.current_time() >= idle_until:
+                await self._check_alive(channel)
 
-    async def _run(self, errand: UberlamaJob, line: Channel) -> None:
+    async def _run(self, job: UberlamaJob, channel: Channel) -> None:
         with contextlib.suppress(Abandoned):
             try:
-                await errand.run(line, self._inventory)
+                await job.run(channel, self._inventory)
             except Failure as failure:
-                self._occupied = line.busy
+                self._occupied = channel.busy
                 self._offer()
-                if isinstance(failure, Unable) and self._has_stand_in(errand.start.model):
+                if isinstance(failure, Unable) and self._other_kind_serves(job.start.model):
                     failure.kind = Kind.DECLINED
-                await errand.deliver(Failed.of(failure))
+                await job.deliver(Failed.of(failure))
         # Only closing the socket would stop the engine, and it would not be opened again.
-        await line.drain()
+        await channel.drain()
 
-    def _has_stand_in(self, model: str) -> bool:
-        pool = self._fleet.scheduler.pools.get(model_key(model))
-        ports = (seat.engine.handle for seat in (pool.seats.values() if pool else ()))
-        return any(not isinstance(port.worker, UberlamaWorker) for port in ports)
+    def _other_kind_serves(self, model: str) -> bool:
+        workers = (handle_of(seat.engine).worker for seat in self._fleet.seats(model_key(model)))
+        return any(not isinstance(worker, UberlamaWorker) for worker in workers)
 
-    async def _take_pulse(self, line: Channel) -> None:
+    async def _check_alive(self, channel: Channel) -> None:
         self._occupied = True
         self._offer()
-        with trio.move_on_after(_PULSE_SECONDS):
-            if await line.describe(self._inventory.smallest):
+        with trio.move_on_after(_ALIVE_SECONDS):
+            if await channel.describe(self._inventory.smallest):
                 return
         raise Closed("no heartbeat")
 
@@ -113,17 +111,17 @@ class UberlamaWorker(Worker):
             self._fleet.offer(self, offers)
 
     def start(self, job: Job, start: Start, body: bytes) -> None:
-        self._errands[job] = UberlamaJob(job, start, body)
+        self._jobs[job] = UberlamaJob(job, start, body)
         self._idle.cancel()
 
     def forget(self, job: Job, *, cancel: bool) -> None:
-        self._errands.pop(job).abandon()
+        self._jobs.pop(job).abandon()
         if cancel:
             self._occupied = True
             self._offer()
 
     def credit(self, job: Job, amount: int) -> None:
-        self._errands[job].credit(amount)
+        self._jobs[job].credit(amount)
 
     def dismiss(self, reason: str, *, final: bool) -> None:
         """The protocol has no way to say why, or that it should stay away."""

@@ -1,0 +1,93 @@
+"""The kinds of work that a request can ask for, with all that differs between them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, Final
+
+from tokenferry.dialects.dialect import Dialect
+from tokenferry.dialects.table import read_leniently
+from tokenferry.dialects.wire import dumps
+from tokenferry.turn.events import DELTAS, CallStart, Choice, Extra, Opaque, Signature, Vector
+from tokenferry.turn.request import Request
+
+
+class Billed(Enum):
+    NOTHING = auto()
+    INPUT = auto()
+    #: It writes tokens, so the limits on output apply, and its prompt should fit the context.
+    INPUT_AND_OUTPUT = auto()
+
+
+def read_json(dialect: Dialect, body: bytes, content_type: str) -> Request:
+    """The content type is ignored, since curl calls any body a form."""
+    return read_leniently(dialect, body)[1]
+
+
+def write_json(reply: object) -> tuple[str, bytes]:
+    return "application/json", dumps(reply)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operation:
+    #: Also `Request.operation`, and the ability that a model must have.
+    name: str
+    #: Completes "the model does not ...".
+    verb: str
+    #: Reads a body, given its content type. A large one is read in a thread.
+    read: Callable[[Dialect, bytes, str], Request] = read_json
+    #: Turns what the dialect's writer gives for a whole reply into a content type and a body.
+    write: Callable[[Any], tuple[str, bytes]] = write_json
+    #: What a worker may send, besides `Dropped`, `Done` and `Failed`.
+    events: tuple[type, ...] = ()
+    #: By weight: about three million tokens, or 16 million embedding values.
+    max_reply: int = 128 * 2**20
+    billed: Billed = Billed.INPUT
+    #: If set, it takes no slot, and is given up after so many seconds.
+    slotless_seconds: float | None = None
+    #: A failed attempt may be followed by another.
+    retried: bool = True
+    #: Another attempt may follow even once the client has part of the answer.
+    continued: bool = False
+    #: Where no engine answers, the measure of the request stands in for the answer.
+    estimated: bool = False
+    #: The dialects to translate into for a worker that cannot read the client's, best first.
+    common_dialects: Callable[[Request], tuple[str, ...]] = lambda request: ()
+
+
+GENERATE: Final = Operation(
+    name="generate",
+    verb="generate text",
+    events=(*DELTAS, CallStart, Signature, Extra, Choice),
+    billed=Billed.INPUT_AND_OUTPUT,
+    continued=True,
+    common_dialects=lambda request: (
+        ("openai.chat", "ollama.chat")
+        if request.prompt is None
+        else ("openai.completions", "ollama.generate")
+    ),
+)
+EMBED: Final = Operation(
+    name="embed",
+    verb="make embeddings",
+    events=(Vector,),
+    common_dialects=lambda request: ("openai.embeddings", "ollama.embed"),
+)
+RERANK: Final = Operation(name="rerank", verb="rerank", events=(Opaque,))
+COUNT: Final = Operation(
+    name="count",
+    verb="count tokens",
+    billed=Billed.NOTHING,
+    slotless_seconds=30,
+    retried=False,
+    estimated=True,
+)
+DESCRIBE: Final = Operation(
+    name="describe",
+    verb="describe itself",
+    events=(Opaque,),
+    max_reply=32 * 2**20,  # a verbose description holds the model's whole vocabulary
+    billed=Billed.NOTHING,
+    slotless_seconds=10,
+    retried=False,
+)

@@ -1,0 +1,55 @@
+"""What a relay asks of a cluster, and the answers of one that is on its own."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import trio
+
+from tokenferry.relay.access.meter import Meter
+from tokenferry.relay.admin.orders import Order
+from tokenferry.relay.admin.overview import Overview
+from tokenferry.relay.requests.handler import Handlers
+from tokenferry.relay.store.base import Store
+from tokenferry.relay.workers.fleet import Fleet, Worker
+
+
+class LocalParts(NamedTuple):
+    """What a cluster uses of this relay."""
+
+    fleet: Fleet
+    handlers: Handlers
+    look: Callable[[], Overview]
+
+
+class Backend:
+    """A relay on its own. The cluster overrides the rest."""
+
+    def __init__(self, store: Store, meter: Meter, relay_id: str) -> None:
+        self.relay_id = relay_id
+        self.store = store
+        self.meter = meter
+
+    async def run(self, local: LocalParts, task_status: trio.TaskStatus[None]) -> None:
+        task_status.started()
+
+    def worker_changed(self, worker: Worker) -> None:
+        """One of this relay's own workers has joined, changed its offers or left."""
+
+    def begin_drain(self) -> None:
+        pass
+
+    async def idle(self) -> None:
+        """Return once no other relay's request is running on this one's workers."""
+
+    async def leave(self) -> None:
+        """The relay has drained and stopped serving."""
+
+    async def others(self) -> list[Overview]:
+        return []
+
+    async def pass_on(self, order: Order) -> bool:
+        """Have the other relays carry out an order. Returns whether one could."""
+        return False
+
+    def problems(self) -> list[str]:
+        return []

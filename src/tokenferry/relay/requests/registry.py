@@ -1,0 +1,126 @@
+"""The requests that this relay is serving: each is limited, run, and recorded when it ends."""
+
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import closing
+
+import trio
+
+from tokenferry.pipeline.attempts import Quarantine
+from tokenferry.pipeline.operation import Billed
+from tokenferry.pipeline.request import ClientRequest
+from tokenferry.relay.access.authenticator import Authenticator
+from tokenferry.relay.access.caller import Caller
+from tokenferry.relay.access.meter import Allowance, Meter
+from tokenferry.relay.requests.budget import Budget, Hold
+from tokenferry.relay.requests.handler import RequestHandler
+from tokenferry.relay.requests.replies import ClientReply
+from tokenferry.relay.store.usage import Row
+from tokenferry.relay.usage.recorder import UsageRecorder
+from tokenferry.relay.workers.routing import Router
+from tokenferry.turn.failure import Failure, Kind
+
+
+class RequestRegistry:
+    def __init__(
+        self, router: Router, authenticator: Authenticator, meter: Meter, recorder: UsageRecorder
+    ) -> None:
+        self.active: dict[str, RequestHandler] = {}
+        self.budget = Budget(0)
+        self._router = router
+        self._authenticator = authenticator
+        self._meter = meter
+        self._recorder = recorder
+        self._quarantine = Quarantine()
+        self._one_ended = trio.Event()
+
+    async def serve(
+        self,
+        caller: Caller,
+        dialect: str,
+        check_capacity: Callable[[], None],
+        read: Callable[[Hold], Awaitable[ClientRequest]],
+        open_reply: Callable[[ClientRequest], ClientReply],
+    ) -> None:
+        """One request's whole way, from its limits to its record. Raises what it could not send."""
+        handler, outcome, settings = None, "hung_up", self._router.settings
+        try:
+            check_capacity()
+            with Hold(self.budget) as hold, closing(Allowance(self._meter, caller)) as allowance:
+                await self._meter.enter(allowance)
+                request = await read(hold)
+                await _reserve_tokens(request, allowance, settings.max_output_tokens)
+                reply = open_reply(request)
+                handler = RequestHandler(request, reply, allowance, hold, self._router)
+                self._register(handler)
+                try:
+                    await handler.run()
+                finally:
+                    allowance.used = handler.charged
+                    self._finish(handler)
+        except Exception as error:
+            outcome = (error.kind if isinstance(error, Failure) else Kind.INTERNAL).value
+            raise
+        finally:
+            if handler is None:
+                self._recorder.refused(caller, dialect, outcome)
+
+    def review(self, handler: RequestHandler) -> None:
+        """Stop a request if its caller would no longer be let in."""
+        try:
+            handler.caller = self._authenticator.renew(handler.caller)
+        except Failure as failure:
+            handler.stop(failure)
+
+    async def idle(self) -> None:
+        while self.active:
+            self._one_ended = trio.Event()
+            await self._one_ended.wait()
+
+    def _register(self, handler: RequestHandler) -> None:
+        self.active[handler.request.id] = handler
+        if self._quarantine.holds(handler.request.body, trio.current_time()):
+            message = "this request has just crashed two engines, so it is refused for a minute"
+            handler.stop(Failure(Kind.QUARANTINED, message))
+        self.review(handler)  # its key may have been revoked during the upload
+
+    def _finish(self, handler: RequestHandler) -> None:
+        request, caller, usage = handler.request, handler.caller, handler.usage
+        now = trio.current_time()
+        del self.active[request.id]
+        self._one_ended.set()
+        if handler.machine.crashes_engines:
+            self._quarantine.add(request.body, now)
+        request.body = b""
+        first = handler.first_token
+        row = Row(
+            time.time(),
+            request.id,
+            caller.key.id if caller.key else "",
+            request.dialect.name,
+            handler.outcome,
+            model=handler.model,
+            worker=handler.worker,
+            input=usage.input,
+            output=usage.output,
+            cached=usage.cached,
+            queue_ms=round(handler.slot.seconds * 1000),
+            first_token_ms=0 if first is None else max(round(first * 1000), 1),
+            total_ms=round((now - handler.arrived) * 1000),
+            attempts=handler.attempts,
+        )
+        self._recorder.record(row, caller, handler.transcript.served(), handler.slot.used_credit)
+        self._recorder.history.ended((request.id, first, handler.transcript.tokens))
+
+
+async def _reserve_tokens(request: ClientRequest, allowance: Allowance, most: int | None) -> None:
+    """Lower the request's token limit to what the relay and the caller's quota allow."""
+    billed = request.operation.billed
+    writes = billed is Billed.INPUT_AND_OUTPUT and request.max_tokens != 0  # 0 scores a prompt
+    if writes and most:
+        request.max_tokens = min(request.max_tokens or most, most)
+    if allowance.caller.terms.tokens_per_day and billed is not Billed.NOTHING:
+        wanted = (request.max_tokens and request.max_tokens * request.choices) if writes else 0
+        granted = await allowance.meter.reserve(allowance, request.measure.tokens, wanted)
+        if writes:
+            request.max_tokens = min(max(granted // request.choices, 1), 2**31)

@@ -1,0 +1,53 @@
+"""The routes that workers dial: tokenferry's own link, and uberlama's."""
+
+from typing import Final
+
+import trio
+from quart import Blueprint, Response
+
+from tokenferry.link import frames
+from tokenferry.relay.web.routes import errors
+from tokenferry.relay.web.routes.context import Context, audience
+from tokenferry.relay.workers.link import LinkedWorker, read_hello
+from tokenferry.relay.workers.uberlama.worker import UberlamaWorker, read_inventory
+from tokenferry.turn.failure import Failure
+
+routes = Blueprint("workers", __name__)
+uberlama_routes = Blueprint("uberlama", __name__)
+routes.register_blueprint(uberlama_routes)
+
+# uberlama's client dials again with no delay, so the relay sets its pace. It hangs up by itself
+# when its Ollama is down, so even a welcome waits a little.
+WELCOME_SECONDS: Final = 0.5
+REFUSAL_SECONDS: Final = 3.0
+
+
+@routes.websocket(frames.PATH)
+@audience("worker")
+async def link(context: Context) -> None:
+    with context.relay.admission.entering(context.caller) as trusted:
+        if hello := await read_hello(context.socket):
+            worker = LinkedWorker(context.relay.fleet, hello, trusted=trusted)
+            context.relay.admission.review(worker, context.caller)
+            await worker.serve(context.socket)
+
+
+@uberlama_routes.websocket("/publish")
+@audience("worker")
+async def publish(context: Context) -> None:
+    with context.relay.admission.entering(caller := context.caller) as trusted:
+        await trio.sleep(WELCOME_SECONDS)
+        if inventory := await read_inventory(context.socket):
+            name = f"{caller.key.name[:48]} (uberlama)" if caller.key else "uberlama"
+            worker = UberlamaWorker(context.relay.fleet, name, inventory, trusted=trusted)
+            context.relay.admission.review(worker, caller)
+            await worker.serve(context.socket)
+        else:
+            await trio.sleep(REFUSAL_SECONDS)
+
+
+@uberlama_routes.errorhandler(Failure)
+async def refuse_slowly(failure: Exception) -> Response:
+    """A refused key comes here too."""
+    await trio.sleep(REFUSAL_SECONDS)
+    return await errors.render(failure)
