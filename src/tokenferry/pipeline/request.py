@@ -53,7 +53,8 @@ class ClientRequest:
         self.untrusted_tools = _says(header, "x-tokenferry-untrusted-tools", False)
         self._content_type = header("content-type") or ""
 
-        #: Besides `measure.needs`, it needs one of these abilities if there are any. Best first.
+        self.needs = measure.needs
+        #: It needs one of these abilities too, if there are any. The best is first.
         self.needs_one_of = _ways_to_carry(parsed, dialect.name)
         #: Abilities to prefer, where some engine has them.
         self.wishes = measure.wishes.union(

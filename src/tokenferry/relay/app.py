@@ -9,18 +9,10 @@ from quart_trio import QuartTrio
 
 from tokenferry.relay.core import Relay
 from tokenferry.relay.hypercorn_patches.exchange import HttpExchange, SocketExchange
-from tokenferry.relay.web.routes import (
-    admin,
-    admission,
-    catalog,
-    errors,
-    inference,
-    pages,
-    service,
-    textgen,
-    workers,
-)
+from tokenferry.relay.web.routes import admin, catalog, inference, pages, service, textgen, workers
+from tokenferry.relay.web.routes.admission import admit, tidy_path
 from tokenferry.relay.web.routes.context import CONTEXT_KEY
+from tokenferry.relay.web.routes.errors import render
 
 
 class _NoSessions(SessionInterface):
@@ -45,10 +37,10 @@ class RelayApp(QuartTrio):
             self.register_blueprint(module.routes)
         self.before_request(self._admit)
         self.before_websocket(self._admit)
-        self.register_error_handler(Exception, errors.render)
+        self.register_error_handler(Exception, render)
 
     async def _admit(self) -> Response | None:
-        return await admission.admit(self, self.relay)
+        return await admit(self, self.relay)
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] == "lifespan":  # our own hosting has none, so this is another server
@@ -56,7 +48,7 @@ class RelayApp(QuartTrio):
             advice = "serve this app with `hypercorn -k trio tokenferry.asgi:app`"
             await send({"type": "lifespan.startup.failed", "message": advice})
             return
-        admission.tidy_path(scope)
+        tidy_path(scope)
         try:
             await super().__call__(scope, receive, send)
         finally:

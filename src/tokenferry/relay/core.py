@@ -80,26 +80,21 @@ class Relay:
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """The relay's background work. One clock serves every link, so idle workers cost little."""
         async with trio.open_nursery() as nursery:
-            await nursery.start(self._follow_store)
+            await self._refresh()
+            nursery.start_soon(self._follow_store)
             await nursery.start(self.recorder.keep_saving)
             await nursery.start(self.backend.run, LocalParts(self.fleet, self.handlers, self._look))
-            for (
-                model
-            ) in self.authenticator.claims:  # after a restart, their workers are on their way back
+            for model in self.authenticator.claims:  # their workers return after a restart
                 self.fleet.expect_back(model)
             task_status.started()
             while True:
                 await trio.sleep(TICK)
                 self.fleet.tick()
                 self.authenticator.tick()
-                running = (
-                    (id, h.first_token, h.transcript.tokens) for id, h in self.handlers.items()
-                )
+                running = (h.progress for h in self.handlers.values())
                 self.recorder.history.tick(running, self.fleet.waiting)
 
-    async def _follow_store(self, task_status: trio.TaskStatus[None]) -> NoReturn:
-        await self._refresh()
-        task_status.started()
+    async def _follow_store(self) -> NoReturn:
         while True:
             await trio.sleep(_REFRESH_SECONDS)
             await self._refresh()
@@ -114,11 +109,8 @@ class Relay:
             self._store_unread = True
 
     def problems(self) -> list[str]:
-        own = {
-            "keys cannot be read": self._store_unread,
-            "usage cannot be saved": self.recorder.failing,
-        }
-        return self.backend.problems() + [problem for problem, so in own.items() if so]
+        unread = ["keys cannot be read"] * self._store_unread
+        return self.backend.problems() + unread + ["usage cannot be saved"] * self.recorder.failing
 
     def _review_callers(self) -> None:
         for handler in list(self.handlers.values()):
@@ -164,11 +156,9 @@ class Relay:
         """Take nothing new, let running requests finish until the deadline, then fail the rest."""
         self.draining = True
         log.info("draining", requests=len(self.handlers))
-        self.backend.begin_drain()
         self._drain_scope.relative_deadline = self.settings.drain_timeout
         with self._drain_scope:
-            await self.requests.idle()
-            await self.backend.idle()
+            await self.backend.drain(self.requests.idle)
         for handler in list(self.handlers.values()):
             handler.stop(Failure(Kind.UNAVAILABLE, "the relay shut down", retry_after=1))
         for worker in self.fleet.own_workers():

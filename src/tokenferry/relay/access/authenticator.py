@@ -82,10 +82,8 @@ class Authenticator:
             return Caller(address, address, self.settings.anonymous_terms)
         if secret is None:
             problem = "this is not a tokenferry key" if secrets else "no key was sent"
-            advice = (
-                f"the relay's operator can make one with `tokenferry key add NAME --role {role}`"
-            )
-            raise self.refusal(address, f"{problem}; {advice}")
+            advice = f"can make one with `tokenferry key add NAME --role {role}`"
+            raise self.refusal(address, f"{problem}; the relay's operator {advice}")
         if (key := self._keys.get(digest(secret))) is None:  # it may have been made a moment ago
             self.check_failures(address)
             try:

@@ -67,9 +67,7 @@ class Overview(Struct):
 
 def _worker_view(worker: Worker, relay_id: str) -> WorkerView:
     engines = worker.engines.values()
-    speeds = [
-        seat.writing_speed for e in engines for seat in e.seats.values() if seat.writing_speed
-    ]
+    speed = max((seat.writing_speed or 0 for e in engines for seat in e.seats.values()), default=0)
     return WorkerView(
         worker.id,
         worker.name,
@@ -84,7 +82,7 @@ def _worker_view(worker: Worker, relay_id: str) -> WorkerView:
         [plain_name(model.name) for offer in worker.offers for model in offer.models],
         sum(offer.capacity for offer in worker.offers),
         sum(engine.busy for engine in engines),
-        round(max(speeds), 1) if speeds else None,
+        round(speed, 1) if speed else None,
         relay_id,
     )
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable
 from typing import Final, NoReturn
 
 import trio
@@ -70,14 +71,13 @@ class Cluster(Backend):
         self._changed.add(worker.id)
         self._wakeup()
 
-    def begin_drain(self) -> None:
+    async def drain(self, own_requests_ended: Callable[[], Awaitable[None]]) -> None:
         """Its workers join another relay now, and finish here what they have begun."""
         self._draining = True
         for worker in self._fleet.own_workers():
             worker.move_on()
             self.worker_changed(worker)
-
-    async def idle(self) -> None:
+        await own_requests_ended()
         await trio.sleep(_LOAD_SECONDS)  # for a request that was already on its way
         while any(peer.forwarded for peer in self.peers.values()):  # noqa: ASYNC110
             await trio.sleep(_LOAD_SECONDS)
@@ -87,13 +87,13 @@ class Cluster(Backend):
             await self._directory.withdraw()
 
     async def others(self) -> list[Overview]:
-        answers = [] if self._outage else await self._pubsub.ask_all(None)
-        return [answer.overview for answer in answers if answer.overview]
+        return [answer.overview for answer in await self._ask_others(None) if answer.overview]
 
     async def pass_on(self, order: Order) -> bool:
-        return not self._outage and any(
-            answer.obeyed for answer in await self._pubsub.ask_all(order)
-        )
+        return any(answer.obeyed for answer in await self._ask_others(order))
+
+    async def _ask_others(self, order: Order | None) -> list[Answer]:
+        return [] if self._outage else await self._pubsub.ask_all(order)
 
     def _peer(self, id: str) -> Peer:
         if id not in self.peers:
@@ -118,23 +118,19 @@ class Cluster(Backend):
                 peer.receive(message)
             case Loads():
                 peer.note_loads(message)
-            case Changes(_, revision, workers) if (
-                revision == peer.revision + 1 and peer.revision >= 0
-            ):
+            case Changes(_, revision, workers) if 0 <= peer.revision == revision - 1:
                 peer.revision = revision
                 peer.apply(workers)
             case Changes():
                 self._beat_due = True
                 self._wakeup()
 
-    async def _answer(self, question: Question) -> None:
-        order = question.order
+    async def _answer(self, asked: Question) -> None:
+        order = asked.order
         obeyed = order is not None and obey(order, self._fleet, self._handlers)
         view = None if order else self._look()
         with contextlib.suppress(StoreError):
-            await self._pubsub.send(
-                question.sender, Answer(self.relay_id, question.id, obeyed, view)
-            )
+            await self._pubsub.send(asked.sender, Answer(self.relay_id, asked.id, obeyed, view))
 
     def _listening_changed(self) -> None:
         if not self._pubsub.listening:

@@ -1,6 +1,6 @@
 """What a relay asks of a cluster, and the answers of one that is on its own."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 import trio
@@ -35,11 +35,9 @@ class Backend:
     def worker_changed(self, worker: Worker) -> None:
         """One of this relay's own workers has joined, changed its offers or left."""
 
-    def begin_drain(self) -> None:
-        pass
-
-    async def idle(self) -> None:
-        """Return once no other relay's request is running on this one's workers."""
+    async def drain(self, own_requests_ended: Callable[[], Awaitable[None]]) -> None:
+        """Return once no request, this relay's or another's, is running here."""
+        await own_requests_ended()
 
     async def leave(self) -> None:
         """The relay has drained and stopped serving."""

@@ -77,9 +77,8 @@ class Directory:
     async def read(self, relay_id: str) -> tuple[int, dict[str, WorkerEntry]]:
         revision, flat = await self._valkey.run(_READ, self._keys(relay_id), [])
         pairs = zip(flat[::2], flat[1::2], strict=True)
-        return int(revision), {
-            id.decode(): msgpack.decode(entry, type=WorkerEntry) for id, entry in pairs
-        }
+        workers = {id.decode(): msgpack.decode(entry, type=WorkerEntry) for id, entry in pairs}
+        return int(revision), workers
 
     async def withdraw(self) -> None:
         keys = self._keys(self._own_id)[1:]

@@ -16,6 +16,7 @@ from tokenferry.relay.cluster.messages import FrameBatch, Introduction, Loads, W
 from tokenferry.relay.workers.fleet import Fleet, Job, Worker
 from tokenferry.runtime.logs import log
 from tokenferry.runtime.wakeup import Wakeup
+from tokenferry.scheduler import Demand, Ticket
 from tokenferry.turn.failure import Kind
 from tokenferry.turn.models import Model, model_key
 
@@ -162,9 +163,7 @@ class Peer:
     def _take(self, frame: messages.HopFrame) -> None:
         match frame:
             case Start(id):
-                self.forwarded[id] = ForwardedRequest(
-                    self._fleet, self.outbox, frame, self._forwarded_ended
-                )
+                self.forwarded[id] = ForwardedRequest(self._fleet, self.outbox, frame, self._ended)
             case Introduction(id) if request := self.forwarded.get(id):
                 request.introduction = frame
             case frames.Piece(id, data):
@@ -178,18 +177,16 @@ class Peer:
             case frames.Received(size):
                 self.outbox.received(size)
 
-    def _forwarded_ended(self, stream: int) -> None:
+    def _ended(self, stream: int) -> None:
         self.forwarded.pop(stream, None)
 
     def start(self, worker_id: str, job: Job, start: Start, body: bytes) -> None:
         job.stream = start.stream = next(self._stream_ids)
         self._jobs[job.stream] = job
         self.outbox.start(start, body)
-        ticket = job.ticket
-        caller, priority, tokens = (
-            (ticket.caller, ticket.priority, ticket.tokens) if ticket else ("", 0, 0)
-        )
-        self.outbox.put(Introduction(job.stream, worker_id, caller, priority, tokens, bool(ticket)))
+        ticket = job.ticket or Ticket(Demand(""), caller="")
+        place = ticket.caller, ticket.priority, ticket.tokens
+        self.outbox.put(Introduction(job.stream, worker_id, *place, job.ticket is not None))
 
     def forget(self, job: Job, *, cancel: bool) -> None:
         del self._jobs[job.stream]

@@ -65,9 +65,8 @@ class ValkeyStore(Store):
 
     async def _write(self, kind: str, id: str, expected: bytes, value: bytes) -> bool:
         keys = [self.valkey.key("records", kind), self.valkey.key("revision")]
-        return bool(
-            await self.valkey.run(_WRITE, keys, [id, expected, value, secrets.token_hex(8)])
-        )
+        revision = secrets.token_hex(8)
+        return bool(await self.valkey.run(_WRITE, keys, [id, expected, value, revision]))
 
     async def put(self, record: Record) -> None:
         await self._write(record.kind, record.id, b"*", json.encode(record))

@@ -6,7 +6,7 @@ end of a response. Here a handler reads when it chooses and streams before it re
 its scope is the only cleanup there is.
 """
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any, Final
 
 import trio
@@ -21,6 +21,11 @@ SCOPE_KEY: Final = "tokenferry.exchange"
 _LINGER_SECONDS: Final = 10.0
 #: A last piece up to this size goes out with the end of the body, in a send that is not cancelled.
 _SMALL: Final = 8192
+_UNBUFFERED: Final = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+
+
+def _encoded(headers: Iterable[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
+    return [(name.lower().encode(), value.encode()) for name, value in headers]
 
 
 class HttpExchange(TrioASGIHTTPConnection):
@@ -34,20 +39,20 @@ class HttpExchange(TrioASGIHTTPConnection):
         self.started = False
         self._ended = False
         self._body_read = False
-        self._multiplexed = self.scope["http_version"] >= "2"
+        self._multiplexed = (version := self.scope["http_version"]) >= "2"
         #: Middleware that wraps `send` must be given every byte, so nothing may go around it.
         self._direct = self.connection.plain and type(getattr(send, "__self__", 0)) is HTTPStream
         # Under TLS, HTTP/2, HTTP/1.0 and HEAD, the bytes on the socket are not a chunk's.
-        self._chunked = (
-            self._direct and self.scope["http_version"] == "1.1" and self.scope["method"] != "HEAD"
-        )
+        self._chunked = self._direct and version == "1.1" and self.scope["method"] != "HEAD"
         self.scope[SCOPE_KEY] = self
         try:
             async with trio.open_nursery() as self.nursery:
                 response = await self.app.handle_request(self._create_request_from_scope(send))
                 if not self.started:
                     assert isinstance(response, Response)
-                    await self._send_returned(response)
+                    headers = {name.lower(): value for name, value in response.headers.items()}
+                    body = await response.get_data(as_text=False)
+                    await self.respond(response.status_code, headers, body)
                 elif not self._ended:  # the handler broke off, so the stream must not end well
                     self.connection.abort()
                 self.nursery.cancel_scope.cancel()
@@ -75,17 +80,12 @@ class HttpExchange(TrioASGIHTTPConnection):
         """With `more_at_once`, the head waits for the next write, which saves a system call."""
         self.started = True
         self.connection.cork = more_at_once and self._chunked
-        pairs = [
-            (k.lower().encode(), v.encode()) for k, v in (self.headers | dict(headers)).items()
-        ]
+        pairs = _encoded((self.headers | dict(headers)).items())
         with trio.CancelScope(shield=True):  # hypercorn's state breaks if this is cut in two
             await self._send({"type": "http.response.start", "status": status, "headers": pairs})
 
-    async def start_stream(self, content_type: str, *, more_at_once: bool) -> None:
-        unbuffered = {"cache-control": "no-cache", "x-accel-buffering": "no"}
-        await self.start(
-            200, {"content-type": content_type} | unbuffered, more_at_once=more_at_once
-        )
+    async def start_stream(self, kind: str, *, more_at_once: bool) -> None:
+        await self.start(200, {"content-type": kind} | _UNBUFFERED, more_at_once=more_at_once)
 
     async def write(self, data: bytes) -> None:
         """Also sends whatever `write_through` left over."""
@@ -127,10 +127,6 @@ class HttpExchange(TrioASGIHTTPConnection):
         length = {} if status in (204, 304) else {"content-length": str(len(body))}
         await self.start(status, {**headers, **length}, more_at_once=bool(body))
         await self.end(body)
-
-    async def _send_returned(self, response: Response) -> None:
-        headers = {name.lower(): value for name, value in response.headers.items()}
-        await self.respond(response.status_code, headers, await response.get_data(as_text=False))
 
     async def _send_body(self, data: bytes, *, more: bool) -> None:
         message = {"type": "http.response.body", "body": data, "more_body": more}
@@ -180,23 +176,20 @@ class SocketExchange(TrioASGIWebsocketConnection):
         return message
 
     async def send(self, data: bytes | str) -> None:
-        await self._send(
-            {"type": "websocket.send", "text" if isinstance(data, str) else "bytes": data}
-        )
+        kind = "text" if isinstance(data, str) else "bytes"
+        await self._send({"type": "websocket.send", kind: data})
 
-    async def close(self, code: int = 1000) -> None:
+    async def close(self) -> None:
         if self._closed:
             return
         self._closed = True
         with trio.move_on_after(1):  # unread bytes at the close would reset our last message away
-            await self._send({"type": "websocket.close", "code": code})
+            await self._send({"type": "websocket.close", "code": 1000})
             while await self.receive() is not None:
                 pass
 
     async def _refuse(self, response: Response) -> None:
-        headers = [(k.lower().encode(), v.encode()) for k, v in response.headers.items()]
-        head = {"status": response.status_code, "headers": headers}
+        head = {"status": response.status_code, "headers": _encoded(response.headers.items())}
+        body = await response.get_data()
         await self._send({"type": "websocket.http.response.start", **head})
-        await self._send(
-            {"type": "websocket.http.response.body", "body": await response.get_data()}
-        )
+        await self._send({"type": "websocket.http.response.body", "body": body})

@@ -52,15 +52,13 @@ async def host(
     """Serve until `until` returns, and report the URLs served through `task_status`."""
     _harden(config)
     context = WorkerContext(None)
-    listeners = [(sock, None) for sock in sockets.insecure_sockets] + [
-        (sock, config.create_ssl_context()) for sock in sockets.secure_sockets
-    ]
+    listeners = [(sock, config.create_ssl_context()) for sock in sockets.secure_sockets]
+    listeners[:0] = [(sock, None) for sock in sockets.insecure_sockets]
 
     def take(sock: socket.socket, tls: ssl.SSLContext | None) -> None:
-        plain = trio.SocketStream(trio.socket.from_stdlib_socket(sock))
-        stream = (
-            trio.SSLStream(plain, tls, server_side=True, https_compatible=True) if tls else plain
-        )
+        stream: trio.abc.Stream = trio.SocketStream(trio.socket.from_stdlib_socket(sock))
+        if tls:
+            stream = trio.SSLStream(stream, tls, server_side=True, https_compatible=True)
         serving.start_soon(Connection(app, config, context, stream, connections).run)
 
     async def accept(listener: socket.socket, tls: ssl.SSLContext | None) -> NoReturn:

@@ -16,6 +16,7 @@ from tokenferry.relay.requests.budget import Hold
 from tokenferry.relay.requests.replies import ClientReply, header_text
 from tokenferry.relay.requests.waiting import SlotWait
 from tokenferry.relay.settings import MIB
+from tokenferry.relay.usage.history import Progress
 from tokenferry.relay.workers.attempt import LocalAttempt
 from tokenferry.relay.workers.fleet import handle_of
 from tokenferry.relay.workers.routing import Router
@@ -72,6 +73,10 @@ class RequestHandler:
     @property
     def attempts(self) -> int:
         return self.machine.count
+
+    @property
+    def progress(self) -> Progress:
+        return self.request.id, self.first_token, self.transcript.tokens
 
     @property
     def usage(self) -> Usage:

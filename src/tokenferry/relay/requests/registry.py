@@ -110,7 +110,7 @@ class RequestRegistry:
             attempts=handler.attempts,
         )
         self._recorder.record(row, caller, handler.transcript.served(), handler.slot.used_credit)
-        self._recorder.history.ended((request.id, first, handler.transcript.tokens))
+        self._recorder.history.ended(handler.progress)
 
 
 async def _reserve_tokens(request: ClientRequest, allowance: Allowance, most: int | None) -> None:

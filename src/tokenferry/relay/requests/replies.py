@@ -47,9 +47,9 @@ class ClientReply(ABC):
     async def flush(self) -> None:
         """Send what was added, or a keep-alive if one is due."""
 
-    @abstractmethod
     async def fail(self, failure: Failure) -> None:
         """Tell the client, or raise the failure if it can still be a response of its own."""
+        raise failure
 
     def restart(self) -> None:  # noqa: B027
         """Forget what was added. Only called while not `begun`."""
@@ -86,9 +86,6 @@ class WholeReply(ClientReply):
         if self._exchange and self.value is not None:
             (content_type, body), self.value = self.value, None
             await self._exchange.respond(200, {"content-type": content_type}, body)
-
-    async def fail(self, failure: Failure) -> None:
-        raise failure
 
 
 class _Stream(ClientReply):

@@ -168,9 +168,8 @@ class SqliteStore(Store):
         return [Row(*row) for row in rows]
 
     async def credits(self) -> dict[str, Credit]:
-        return {
-            owner: Credit(*rest) for owner, *rest in await self._select("SELECT * FROM credits")
-        }
+        rows = await self._select("SELECT * FROM credits")
+        return {owner: Credit(*rest) for owner, *rest in rows}
 
     async def spent(self, day: str) -> dict[str, int]:
         return dict(await self._select("SELECT caller, tokens FROM spent WHERE day = ?", day))

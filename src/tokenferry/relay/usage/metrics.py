@@ -1,5 +1,6 @@
 """Prometheus metrics. Every label has a bounded set of values."""
 
+import functools
 from collections.abc import Callable
 from typing import Final
 
@@ -18,15 +19,11 @@ class Metrics:
         self._registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
         self._models: set[str] = set()
-        self._requests = Counter(
-            "tokenferry_requests", "Requests that ended.", ("dialect", "outcome"), registry=registry
-        )
-        self._tokens = Counter(
-            "tokenferry_tokens", "Tokens read and written.", ("model", "kind"), registry=registry
-        )
-        self._retries = Counter(
-            "tokenferry_retries", "Attempts after the first.", registry=registry
-        )
+        counter = functools.partial(Counter, registry=registry)
+        labels = "dialect", "outcome"
+        self._requests = counter("tokenferry_requests", "Requests that ended.", labels)
+        self._tokens = counter("tokenferry_tokens", "Tokens read and written.", ("model", "kind"))
+        self._retries = counter("tokenferry_retries", "Attempts after the first.")
         self._queue, self._first, self._total = (
             Histogram(f"tokenferry_{name}_seconds", about, buckets=_SECONDS, registry=registry)
             for name, about in (

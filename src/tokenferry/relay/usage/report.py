@@ -56,7 +56,5 @@ def as_csv(header: Sequence[str], rows: list[Json]) -> str:
 
 def _as_text(cell: object) -> object:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
-    formula = isinstance(cell, str) and cell.lstrip().startswith(
-        tuple("=+-@\uff1d\uff0b\uff0d\uff20")
-    )
-    return f"'{cell}" if formula else cell
+    starts = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(starts) else cell

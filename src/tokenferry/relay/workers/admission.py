@@ -19,15 +19,13 @@ _DIALS_PER_LINK: Final = 4
 
 class WorkerAdmission:
     def __init__(self, authenticator: Authenticator, check_capacity: Callable[[], None]) -> None:
-        self._authenticator = authenticator
+        self._access = authenticator
         self._check_capacity = check_capacity
         self._sockets: Counter[tuple[str, bool]] = Counter()
         self._dials = Windows()
 
     def trusts(self, caller: Caller) -> bool:
-        return self._authenticator.settings.trust_all_workers or bool(
-            caller.key and caller.key.trusted
-        )
+        return bool(caller.key and caller.key.trusted) or self._access.settings.trust_all_workers
 
     @contextlib.contextmanager
     def entering(self, caller: Caller) -> Iterator[bool]:
@@ -39,7 +37,7 @@ class WorkerAdmission:
         self._check_ban(caller)
         trusted = self.trusts(caller)
         place = caller.address, trusted
-        most = _TRUSTED_LINKS if trusted else self._authenticator.settings.max_links_per_address
+        most = _TRUSTED_LINKS if trusted else self._access.settings.max_links_per_address
         if self._sockets[place] >= most:
             message = f"this address already has {most} workers here"
             raise Failure(Kind.RATE_LIMITED, message, retry_after=30)
@@ -60,7 +58,7 @@ class WorkerAdmission:
         """Note who dialled, and send the worker away if it would no longer be let in as it was."""
         worker.caller = caller
         try:
-            worker.caller = caller = self._authenticator.renew(caller, "worker")
+            worker.caller = caller = self._access.renew(caller, "worker")
             self._check_ban(caller)
         except Failure as failure:
             worker.dismiss(failure.message, final=True)
@@ -70,5 +68,5 @@ class WorkerAdmission:
             worker.dismiss("its trust has changed", final=False)
 
     def _check_ban(self, caller: Caller) -> None:
-        if caller.id in self._authenticator.bans:
+        if caller.id in self._access.bans:
             raise Failure(Kind.FORBIDDEN, "the relay's operator has banned this worker")

@@ -153,9 +153,8 @@ class Fleet:
         for id, offer in offered.items():
             if id not in worker.engines:
                 handle = EngineHandle(worker, id, trio.Semaphore(COUNTS_AT_ONCE))
-                worker.engines[id] = Engine(
-                    handle, now=now, trusted=worker.trusted, remote=worker.remote
-                )
+                engine = Engine(handle, now=now, trusted=worker.trusted, remote=worker.remote)
+                worker.engines[id] = engine
             self._wake(self.scheduler.offer(worker.engines[id], offer.slots, offer.models, now))
         for key in before.difference(*(engine.seats for engine in worker.engines.values())):
             self.expect_back(key)

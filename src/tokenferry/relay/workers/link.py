@@ -108,10 +108,10 @@ class LinkedWorker(Worker):
                     self._fleet.offer(self, frame.engines)
             elif type(frame) is frames.Received:
                 useful += self._end.outbox.received(frame.size)
-        if useful < len(received) or not received:
-            self._waste += (
-                (size * (len(received) - useful)) // len(received) if useful else size + _ITEM_COST
-            )
+        if not useful:
+            self._waste += size + _ITEM_COST
+        elif useful < len(received):
+            self._waste += size * (len(received) - useful) // len(received)
 
     def start(self, job: Job, start: Start, body: bytes) -> None:
         job.stream = start.stream = next(self._stream_ids)

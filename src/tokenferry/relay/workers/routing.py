@@ -72,9 +72,7 @@ class Router:
         writes = request.operation.billed is Billed.INPUT_AND_OUTPUT
         guarded = self._guards_tools(request, caller)
         context = Demand.context_class(request.measure.tokens * writes)
-        needs = [request.measure.needs | {way} for way in request.needs_one_of] or [
-            request.measure.needs
-        ]
+        needs = [request.needs | {way} for way in request.needs_one_of] or [request.needs]
         if request.wishes:
             needs = [each | wishes for each in needs for wishes in (request.wishes, frozenset())]
         return [
@@ -100,7 +98,7 @@ class Router:
         listing = self.find(request.model, caller)
         if listing is None:
             return self.unknown(request.model, caller)
-        lacking, operation = request.measure.needs - listing.model.abilities, request.operation
+        lacking, operation = request.needs - listing.model.abilities, request.operation
         verbs = {operation.name: operation.verb, TOOLS: "support `tools`", VISION: "support images"}
         if need := next(filter(lacking.__contains__, verbs), None):
             message = f"the model {request.model!r} does not {verbs[need]}"
@@ -116,11 +114,9 @@ class Router:
         if request.objection:
             return request.objection.failure()
         if request.native_only:
-            reason = (
-                f"it needs an engine that speaks {request.dialect.name}, and this model has none"
-            )
-            return uncarried(request.native_only[0], reason)
-        needs = ", ".join(sorted(request.measure.needs))
+            reason = f"it needs an engine that speaks {request.dialect.name}"
+            return uncarried(request.native_only[0], f"{reason}, and this model has none")
+        needs = ", ".join(sorted(request.needs))
         return Failure(Kind.UNSUPPORTED, f"no one worker of {request.model!r} has all of: {needs}")
 
     def unknown(self, name: str, caller: Caller) -> Failure:

@@ -16,6 +16,7 @@ from tokenferry.turn.failure import Failure, Kind, invalid
 from tokenferry.turn.models import model_key
 
 routes = Blueprint("admin", __name__)
+_RECORDS = {f"{shape.kind}s": shape for shape in RECORDS}
 
 
 async def _in_force(context: Context, value: object, status: int = 200) -> Response:
@@ -58,9 +59,7 @@ async def latest_requests(context: Context) -> Response:
 
 @routes.get("/admin/keys")
 async def keys(context: Context) -> Response:
-    return json_response(
-        [manage.describe(key) for key in await manage.list_keys(context.relay.store)]
-    )
+    return json_response(list(map(manage.describe, await manage.list_keys(context.relay.store))))
 
 
 @routes.post("/admin/keys")
@@ -77,9 +76,8 @@ async def change_key(context: Context, name: str) -> Response:
 
 @routes.delete("/admin/keys/<path:name>")
 async def revoke_key(context: Context, name: str) -> Response:
-    return await _in_force(
-        context, manage.describe(await manage.revoke_key(context.relay.store, name))
-    )
+    key = await manage.revoke_key(context.relay.store, name)
+    return await _in_force(context, manage.describe(key))
 
 
 @routes.get("/admin/invites")
@@ -96,12 +94,11 @@ async def add_invite(context: Context) -> Response:
 @routes.post("/join/<secret>")
 @audience("public")
 async def redeem(context: Context, secret: str) -> Response:
-    context.relay.authenticator.check_failures(context.caller.address)
+    authenticator, address = context.relay.authenticator, context.caller.address
+    authenticator.check_failures(address)
     name = shaped((await context.json()).get("name"), str, "name")
     if (made := await manage.redeem(context.relay.store, secret, name)) is None:
-        raise context.relay.authenticator.refusal(
-            context.caller.address, "this invite is unknown, expired or used"
-        )
+        raise authenticator.refusal(address, "this invite is unknown, expired or used")
     return await _in_force(context, made, 201)
 
 
@@ -126,23 +123,19 @@ async def ban_worker(context: Context, id: str) -> Response:
     workers = (await context.relay.overview()).workers
     if (worker := next((each for each in workers if each.id == id), None)) is None:
         raise Failure(Kind.NOT_FOUND, "no such worker is here")
-    await context.relay.store.put(
-        ban := Ban(id=worker.caller, worker=worker.name, created=time.time())
-    )
+    ban = Ban(id=worker.caller, worker=worker.name, created=time.time())
+    await context.relay.store.put(ban)
     return await _in_force(context, ban)
 
 
 @routes.get("/admin/<any(bans, claims):kind>")
 async def records(context: Context, kind: str) -> Response:
-    found = await (
-        context.relay.store.all(Ban) if kind == "bans" else context.relay.store.all(Claim)
-    )
-    return json_response(found)
+    return json_response(await context.relay.store.all(_RECORDS[kind]))
 
 
 @routes.delete("/admin/<any(bans, claims, invites):kind>/<path:id>")
 async def delete_record(context: Context, kind: str, id: str) -> Response:
-    shape = next(shape for shape in RECORDS if f"{shape.kind}s" == kind)
+    shape = _RECORDS[kind]
     id = name_in_path(id, context.relay.authenticator.claims) if shape is Claim else id
     if not await context.relay.store.delete(shape, model_key(id)):
         raise Failure(Kind.NOT_FOUND, f"no such {shape.kind} is here")

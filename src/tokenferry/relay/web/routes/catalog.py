@@ -61,9 +61,8 @@ def _api(source: BaseRequestWebsocket) -> ModuleType:
 @routes.get("/v1beta/models")
 @audience("client")
 async def models(context: Context) -> Response:
-    return json_response(
-        _api(context.incoming).model_list(context.relay.router.listings(context.caller))
-    )
+    listings = context.relay.router.listings(context.caller)
+    return json_response(_api(context.incoming).model_list(listings))
 
 
 @routes.get("/models/<path:name>")

@@ -43,16 +43,9 @@ class Context:
         self.relay = relay
         self.incoming = incoming
         self.caller = caller
-
-    @property
-    def exchange(self) -> HttpExchange:
-        exchange: HttpExchange = scope_of(self.incoming)[SCOPE_KEY]
-        return exchange
-
-    @property
-    def socket(self) -> SocketExchange:
-        socket: SocketExchange = scope_of(self.incoming)[SCOPE_KEY]
-        return socket
+        #: A route uses whichever of these two names fits its kind.
+        self.exchange: HttpExchange = scope_of(incoming)[SCOPE_KEY]
+        self.socket: SocketExchange = scope_of(incoming)[SCOPE_KEY]
 
     async def body(self, hold: Hold, limit: int | None = None) -> bytes:
         settings, headers = self.relay.settings, self.incoming.headers
