@@ -146,7 +146,7 @@ async def test_a_slow_reader_gets_all_of_a_long_answer(pool):
     body = chat_body(stream=True)
     async with relay.http.stream("POST", "/v1/chat/completions", json=body) as reply:
         [worker] = relay.core.fleet.workers.values()
-        await until(lambda: any(job._unpaid >= WINDOW for job in worker._errands))
+        await until(lambda: any(job._unpaid >= WINDOW for job in worker._jobs))
         assert text_of((await reply.aread()).decode()) == "".join(pieces)
     assert volunteer.dials == 1
 
