@@ -172,7 +172,8 @@ class SocketExchange(TrioASGIWebsocketConnection):
         if event["type"] != "websocket.receive":
             self._closed = True
             return None
-        message: bytes | str = event["text"] if event.get("bytes") is None else event["bytes"]
+        binary = "bytes" in event and event["bytes"] is not None  # middleware may leave it out
+        message: bytes | str = event["bytes" if binary else "text"]
         return message
 
     async def send(self, data: bytes | str) -> None:
