@@ -11,7 +11,7 @@ from tests.support.raw import Later, RawClient, raw_worker, upgrade_request
 from tests.support.stack import chat_body, events_of, until
 from tests.support.wires import Say
 from tokenferry.link.frames import Farewell
-from tokenferry.relay.access import manage
+from tokenferry.relay.admin import manage
 from tokenferry.relay.app import RelayApp
 
 #: The pages here are empty shells, which fetch what they show with a key.
@@ -190,7 +190,7 @@ async def test_links_and_unfinished_handshakes_from_one_address_are_bounded(stac
 
 
 async def test_connections_that_say_nothing_are_bounded(stack, monkeypatch):
-    monkeypatch.setattr("tokenferry.relay.server.connection._MAX_SILENT", 3)
+    monkeypatch.setattr("tokenferry.relay.hypercorn_patches.connection._MAX_SILENT", 3)
     relay = await stack.relay()
     clients = [await RawClient.open(relay, b"GET / HT") for _ in range(4)]
     assert await clients[0].read_to_close() == b""

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from tokenferry.relay.flight import outlets
 
 from tests.clients.agents import AGENTS, run_agent
 from tests.support.engine import Hold
@@ -11,6 +10,7 @@ from tests.support.programs import agent
 from tests.support.real import add_long_model, ollama_server
 from tests.support.stack import in_thread, until
 from tests.support.wires import Call, End, Say, Think
+from tokenferry.relay.requests import replies
 
 pytestmark = pytest.mark.real
 
@@ -34,7 +34,7 @@ def name(request):
 
 
 async def test_a_tool_round_trip_after_a_long_silence(stack, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(outlets, "KEEP_ALIVE_SECONDS", 0.05)
+    monkeypatch.setattr(replies, "KEEP_ALIVE_SECONDS", 0.05)
     (tmp_path / "dot.png").write_bytes(PICTURE)
     (tool, field), silence = LOOKS[name], Hold()
     arguments = json.dumps({field: str(tmp_path / "dot.png")})

@@ -4,7 +4,6 @@ import itertools
 from collections import Counter
 
 import pytest
-from tokenferry.relay.cluster.post import Post
 
 from tests.support.engine import Hold
 from tests.support.keys import Admin, bearer, new_key
@@ -12,6 +11,7 @@ from tests.support.raw import Later, RawClient, http_request, raw_worker
 from tests.support.stack import QUESTION, Stack, in_thread, text_of, until
 from tests.support.wires import End, Say
 from tokenferry.link.frames import Leaving
+from tokenferry.relay.cluster.pubsub import PubSub
 from tokenferry.turn.events import Done, TextDelta
 
 pytestmark = pytest.mark.real
@@ -151,14 +151,14 @@ async def test_when_a_relay_dies_its_slots_and_limits_are_released(stack, valkey
 @pytest.mark.parametrize("lost", ["b", "Done"])
 async def test_a_lost_message_is_a_lost_worker_not_a_hole(stack, monkeypatch, lost):
     near, far = await relays(stack)
-    publish, dropping = Post.publish, []
+    publish, dropping = PubSub.publish, []
 
     async def lossy(self, to, data):
         if to == near.core.id and dropping and b"\xa1b" in data and dropping.pop():
             return 1
         return await publish(self, to, data)
 
-    monkeypatch.setattr(Post, "publish", lossy)
+    monkeypatch.setattr(PubSub, "publish", lossy)
     async with raw_worker(far) as worker:
         await seen(near)
         reply = Later(stack, near.chat, stream=True)

@@ -5,11 +5,11 @@ import re
 import pytest
 
 from tests.support.keys import bearer, new_key
-from tokenferry.relay.pages import home
-from tokenferry.relay.pages.charts import charts
-from tokenferry.relay.pages.files import installable
-from tokenferry.relay.pages.rendering import compact
 from tokenferry.relay.usage.history import Sample
+from tokenferry.relay.web.pages import home
+from tokenferry.relay.web.pages.charts import charts
+from tokenferry.relay.web.pages.files import installable
+from tokenferry.relay.web.pages.rendering import compact
 
 HTML = {"accept": "text/html,*/*;q=0.8"}
 

@@ -13,7 +13,7 @@ from tests.support.engine import Cut, Die, Hold, InBand, Refuse
 from tests.support.raw import Later, RawClient, http_request
 from tests.support.stack import chat_body, events_of, pass_time, text_of, until
 from tests.support.wires import End, Say
-from tokenferry.relay.flight.job import Job
+from tokenferry.relay.workers.attempt import Attempt
 from tokenferry.worker.sender import Sender
 
 
@@ -191,7 +191,7 @@ async def test_nothing_is_left_after_a_thousand_mixed_endings(stack):
     assert (relay.core.flights, relay.core.budget.held) == ({}, 0)
     assert len(relay.core.connections.open) == 1
     gc.collect()
-    jobs = [o for o in gc.get_objects() if isinstance(o, Job) and o._fleet is relay.core.fleet]
+    jobs = [o for o in gc.get_objects() if isinstance(o, Attempt) and o._fleet is relay.core.fleet]
     outboxes = [link._end.outbox for link in worker.core.links]
     senders = [o for o in gc.get_objects() if type(o) is Sender and o._outbox in outboxes]
     assert (jobs, senders) == ([], [])  # and so are the channels, which only they hold

@@ -1,4 +1,4 @@
-"""Each fault of hypercorn and Quart-Trio that relay/server/ guards against."""
+"""Each fault of hypercorn and Quart-Trio that relay/hypercorn_patches/ guards against."""
 
 import itertools
 import json

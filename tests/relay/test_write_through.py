@@ -9,7 +9,7 @@ import trio
 from tests.support.raw import RawClient, body_of, http_request, raw_worker
 from tests.support.stack import chat_body, text_of, until
 from tokenferry.link.frames import Cancel, Events
-from tokenferry.relay.server.exchange import HttpExchange
+from tokenferry.relay.hypercorn_patches.exchange import HttpExchange
 from tokenferry.turn.events import ArgumentsDelta, CallStart, Done, TextDelta, ThinkingDelta
 
 END = b"\r\n0\r\n\r\n"

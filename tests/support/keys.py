@@ -1,6 +1,6 @@
 """Keys on a running relay."""
 
-from tokenferry.relay.access import manage
+from tokenferry.relay.admin import manage
 
 
 def bearer(secret):

@@ -4,13 +4,13 @@ import pytest
 
 from tests.support.stack import until
 from tests.uberlama.volunteer import Volunteer
-from tokenferry.relay.routes import publish
+from tokenferry.relay.web.routes import workers
 
 
 @pytest.fixture
 def volunteers(monkeypatch):
     """Starts one, and waits until all its sockets have joined."""
-    monkeypatch.setattr(publish, "WELCOME_SECONDS", 0.01)
+    monkeypatch.setattr(workers, "WELCOME_SECONDS", 0.01)
     with contextlib.ExitStack() as running:
 
         async def join(relay, engine, *, url=None, wait=True, sockets=1, **habits):

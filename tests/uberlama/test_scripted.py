@@ -15,7 +15,7 @@ from tests.support.processes import run
 from tests.support.stack import QUESTION, chat_body, in_thread, pass_time, text_of, until
 from tests.support.wires import Call, End, Say
 from tokenferry.link.credit import WINDOW
-from tokenferry.relay.routes import publish
+from tokenferry.relay.web.routes import workers
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9"
 PIXEL += "awAAAABJRU5ErkJggg=="
@@ -232,7 +232,7 @@ async def test_a_key_goes_in_the_address_and_a_refusal_is_slow(stack, volunteers
     await volunteers(relay, engine, url=f"{relay.url}/k/{made.stdout.strip()}")
     assert [worker.name for worker in relay.core.fleet.workers.values()] == ["ada (uberlama)"]
 
-    monkeypatch.setattr(publish, "REFUSAL_SECONDS", 0.3)
+    monkeypatch.setattr(workers, "REFUSAL_SECONDS", 0.3)
     began = trio.current_time()
     stranger = await volunteers(relay, engine, wait=False)
     await until(lambda: stranger.dials >= 3)
@@ -268,7 +268,7 @@ GOOD = '{"models": [{"name": "m"}]}'
     ids=["nested", "empty", "too many", "malformed", "flood"],
 )
 async def test_nonsense_ends_the_socket(stack, monkeypatch, messages):
-    monkeypatch.setattr(publish, "REFUSAL_SECONDS", 0)
+    monkeypatch.setattr(workers, "REFUSAL_SECONDS", 0)
     relay = await stack.relay()
     async with dial(relay) as socket:
         for message in messages:
