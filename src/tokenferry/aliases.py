@@ -12,6 +12,7 @@ from typing import Any, Final
 #: A package's row also covers its modules that have none. A module that is still there lists itself
 #: first. Nothing is imported until an old path is.
 ALIASES: Final = {
+    "dialects.mlx.scanner": "dialects.stops",
     "relay.access.addresses": "relay.addresses",
     "relay.access.door": "relay.workers.admission Door=WorkerAdmission Entry=WorkerAdmission",
     "relay.access.gate": "relay.access.authenticator Gate=Authenticator",
@@ -47,10 +48,28 @@ ALIASES: Final = {
     "relay.server": "relay.hypercorn_patches",
     "relay.server.connection": "relay.hypercorn_patches.connection relay.hypercorn_patches.hosting",
     "relay.uberlama": "relay.workers.uberlama",
+    "relay.uberlama.calls": "pipeline.prepare Call=Outgoing",
     "relay.uberlama.errand": "relay.workers.uberlama.job Errand=UberlamaJob",
     "relay.uberlama.line": "relay.workers.uberlama.channel Line=Channel",
     "relay.usage.books": "relay.usage.recorder Books=UsageRecorder",
     "relay.worker_link": "relay.workers.link",
+    "worker.children": "worker.processes",
+    "worker.dial": "worker.connection.dial",
+    "worker.engines.base": "worker.engines.base pipeline.prepare remove=withhold",
+    "worker.engines.spelling": "pipeline.spelling",
+    "worker.group": "worker.processes.group",
+    "worker.job": "worker.jobs.job",
+    "worker.launch": "worker.processes.launch",
+    "worker.link": "worker.connection.link",
+    "worker.poller": "worker.engines.poller",
+    "worker.prefill": "worker.jobs.prefill",
+    "worker.proxies": "worker.connection.proxies",
+    "worker.roster": "worker.roster stations_of=monitors_of",
+    "worker.route": "worker.connection.transport Route=RelayTransport",
+    "worker.sender": "worker.jobs.sender",
+    "worker.station": "worker.engines.monitor Station=EngineMonitor",
+    "worker.streaming": "worker.engines.streaming",
+    "worker.supervisor": "worker.processes.supervisor",
 }
 _ROOT: Final = "tokenferry."
 
@@ -73,7 +92,9 @@ class _Loader(SourceFileLoader):
             super().exec_module(module)
         home, *others = map(import_module, homes)
         if hasattr(home, "__path__") and home is not module:
-            return  # a package stays empty, so that its modules come through their own rows
+            # A package is not replaced, so that its modules come through their own rows.
+            vars(module).update({k: getattr(home, k) for k in getattr(home, "__all__", ())})
+            return
         names = {k: v for each in (*others, home) for k, v in vars(each).items() if k[:2] != "__"}
         names |= {old: names[new] for old, new in renamed.items()}
         if all(getattr(home, old, names[old]) is names[old] for old in renamed):

@@ -8,7 +8,7 @@ from tokenferry.link.credit import PIECE, WINDOW, divide, weight
 from tokenferry.link.frames import Beat, Cancel, Events, Hello, Piece, ProtocolError, Start
 from tokenferry.link.outbox import UPLOAD_WINDOW, Outbox
 from tokenferry.turn.events import CallStart, Done, TextDelta, ThinkingDelta, Usage
-from tokenferry.worker.sender import Sender
+from tokenferry.worker.jobs.sender import Sender
 
 
 def outbox():

@@ -14,7 +14,7 @@ from tests.support.raw import Later, RawClient, http_request
 from tests.support.stack import chat_body, events_of, pass_time, text_of, until
 from tests.support.wires import End, Say
 from tokenferry.relay.workers.attempt import Attempt
-from tokenferry.worker.sender import Sender
+from tokenferry.worker.jobs.sender import Sender
 
 
 def endless(_):

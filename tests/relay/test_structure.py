@@ -9,7 +9,7 @@ import pytest
 
 import tokenferry
 
-PACKAGES = ["relay", "pipeline"]
+PACKAGES = ["relay", "worker", "pipeline"]
 
 
 def sources(package):
@@ -32,5 +32,4 @@ def test_no_import_is_hidden_from_the_interpreter(package):
 
 def test_the_relay_never_tests_which_operation_a_request_is():
     tested = re.compile(r"\.operation(\.name)? (==|!=|in |not in |is )")
-    found = [p for p, text in sources("relay").items() if tested.search(text)]
-    assert [path for path in found if "uberlama" not in path.parts] == []  # a worker's own half
+    assert [path for path, text in sources("relay").items() if tested.search(text)] == []

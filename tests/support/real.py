@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import socket
 import subprocess
 import tempfile
 import time
@@ -17,6 +16,7 @@ import httpx2
 import psutil
 import pytest
 
+from tests.support.ports import free_port
 from tests.support.programs import cached, persistently, program
 from tokenferry.runner import DEFAULT_MODEL, DEFAULT_REVISION
 
@@ -59,11 +59,6 @@ class Server:
     url: str
     process: subprocess.Popen[bytes]
     log: Path
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def _answers(url: str) -> bool:

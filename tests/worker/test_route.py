@@ -17,8 +17,8 @@ from tests.support.stack import until
 from tests.worker.kit import answer, listen, refusal
 from tokenferry.runtime.addresses import parse_url
 from tokenferry.runtime.settings import UsageError
-from tokenferry.worker.proxies import choose_proxy
-from tokenferry.worker.route import Route
+from tokenferry.worker.connection.proxies import choose_proxy
+from tokenferry.worker.connection.transport import RelayTransport
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def test_a_bad_ca_file_is_explained(tmp_path, content, said):
     if content is not None:
         (tmp_path / "ca").write_text(content)
     with pytest.raises(UsageError, match=said):
-        Route(parse_url("relay.test", "", 1), None, str(tmp_path / "ca"))
+        RelayTransport(parse_url("relay.test", "", 1), None, str(tmp_path / "ca"))
 
 
 @pytest.fixture(scope="module")

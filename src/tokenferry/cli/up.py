@@ -22,12 +22,12 @@ from tokenferry.runtime.logs import Level
 from tokenferry.runtime.settings import UsageError, about
 from tokenferry.turn.models import Name, plain_name
 from tokenferry.worker.core import Worker
-from tokenferry.worker.group import Group
-from tokenferry.worker.launch import Launch, runner_command
-from tokenferry.worker.roster import has_runner, stations_of
+from tokenferry.worker.engines.monitor import EngineMonitor
+from tokenferry.worker.processes.group import Group
+from tokenferry.worker.processes.launch import Launch, runner_command
+from tokenferry.worker.processes.supervisor import Supervisor
+from tokenferry.worker.roster import has_runner, monitors_of
 from tokenferry.worker.settings import SharingSettings, WorkerSettings
-from tokenferry.worker.station import Station
-from tokenferry.worker.supervisor import Supervisor
 
 
 class _Own(Struct, kw_only=True):
@@ -82,9 +82,9 @@ async def _work(
     model: str | None,
     invite: Callable[[], Awaitable[None]],
 ) -> None:
-    stations = [] if model else await _running_engines(sharing)
-    runner = None if stations else _runner(model or DEFAULT_MODEL, sharing)
-    worker = Worker(sharing, [runner] if runner else stations)
+    monitors = [] if model else await _running_engines(sharing)
+    runner = None if monitors else _runner(model or DEFAULT_MODEL, sharing)
+    worker = Worker(sharing, [runner] if runner else monitors)
 
     async def invite_when_ready() -> None:
         if runner:
@@ -100,12 +100,12 @@ async def _work(
         worker.drain()  # or it would dial the departing relay again
 
 
-async def _running_engines(sharing: WorkerSettings) -> list[Station]:
-    """The stations to watch, or none if none is named and no local engine has a model."""
-    stations = stations_of(sharing)
-    for station in stations:
-        if station.expected or await station.has_models():
-            return stations
+async def _running_engines(sharing: WorkerSettings) -> list[EngineMonitor]:
+    """The monitors to watch, or none if none is named and no local engine has a model."""
+    monitors = monitors_of(sharing)
+    for monitor in monitors:
+        if monitor.expected or await monitor.has_models():
+            return monitors
     return []
 
 

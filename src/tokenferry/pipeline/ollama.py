@@ -6,7 +6,7 @@ from typing import Any, Final
 from tokenferry.dialects import anthropic, ollama, openai, responses
 from tokenferry.dialects.dialect import Dialect
 from tokenferry.pipeline.form import no_thinking
-from tokenferry.pipeline.prepare import Incoming, remove
+from tokenferry.pipeline.prepare import Incoming, withhold
 from tokenferry.turn.failure import uncarried
 from tokenferry.turn.models import LOGPROBS, PREFILL, RAW, THINKING, TOOLS, VISION, accepts
 from tokenferry.turn.request import File, Json, Request, ThinkingWish
@@ -87,11 +87,15 @@ def think_only_without_format(incoming: Incoming) -> None:
         request.thinking = None
 
 
+def refuse_programs(body: Json, reason: str) -> None:
+    if field := next(filter(body.get, _REFUSED), None):
+        raise uncarried(field, reason)
+
+
 def spare_the_host(body: Json, request: Request) -> None:
     """Take out what would claim the host's memory or processors, or reload the model."""
-    if field := next(filter(body.get, _REFUSED), None):
-        raise uncarried(field, "the worker's owner has not set --allow-host-options")
-    remove(body["options"], _HOST_OPTIONS, request, "options.")
+    refuse_programs(body, "the worker's owner has not set --allow-host-options")
+    withhold(body["options"], _HOST_OPTIONS, request, "options.")
     if not _is_brief(body.get("keep_alive")):
         body["keep_alive"] = _LONGEST_KEEP_ALIVE
         request.dropped.append("keep_alive")

@@ -14,6 +14,7 @@ from tokenferry.pipeline import form
 from tokenferry.pipeline.form import Form
 from tokenferry.pipeline.spelling import remove_twins
 from tokenferry.turn.attachments import leave_out
+from tokenferry.turn.events import ArgumentsDelta, CallStart, Event
 from tokenferry.turn.failure import Failure, Kind, uncarried
 from tokenferry.turn.models import FILES, THINKING, TOOLS, VISION, Model
 from tokenferry.turn.request import File, Image, Json, Message, Request, Role, Text
@@ -49,6 +50,7 @@ class Outgoing(Struct):
     clients_fields: frozenset[str] = frozenset()
     #: Tells this call from another form of the same request. Set by `encode`.
     fingerprint: int = 0
+    _calls: int = 0
 
     def encode(self) -> None:
         self.body = dumps(self.body)
@@ -59,6 +61,18 @@ class Outgoing(Struct):
         body, self.body = self.body, None
         assert isinstance(body, bytes)
         return body
+
+    def take_events(self) -> list[Event]:
+        """What has been read of the reply since the last call."""
+        events, request = self.reader.events.copy(), self.reader.request
+        self.reader.events.clear()
+        if request.parallel_calls is False and request.choices == 1:  # not every engine obeys it
+            return list(filter(self._is_not_a_second_call, events))
+        return events
+
+    def _is_not_a_second_call(self, event: Event) -> bool:
+        self._calls += type(event) is CallStart
+        return self._calls < 2 or not isinstance(event, CallStart | ArgumentsDelta)
 
     @property
     def limit(self) -> int | None:
@@ -207,7 +221,7 @@ def as_chat(request: Request) -> None:
     request.dropped.append("raw")
 
 
-def remove(body: Json, names: Container[str], request: Request, prefix: str = "") -> None:
+def withhold(body: Json, names: Container[str], request: Request, prefix: str = "") -> None:
     """Take out fields, in any letter case, and report them as dropped."""
     for name in [name for name in body if name.casefold() in names]:
         if body.pop(name) is not None:

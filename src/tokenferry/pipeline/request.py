@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Callable
 from typing import Final
 
+from tokenferry.dialects import gemini, responses
 from tokenferry.dialects.dialect import Dialect
 from tokenferry.dialects.table import DIALECTS
 from tokenferry.dialects.wire import dumps
@@ -15,6 +16,10 @@ from tokenferry.turn.measure import Measure
 from tokenferry.turn.models import LOGPROBS, PREFILL, PREFILL_JSON, RAW, accepts
 from tokenferry.turn.request import Request
 
+_LOGPROBS_FIELDS: Final = {
+    gemini.GENERATE.name: "generationConfig.responseLogprobs",
+    responses.RESPONSES.name: "include",
+}
 _YES: Final = ("yes", "true", "on", "1")
 _NO: Final = ("no", "false", "off", "0")
 
@@ -44,7 +49,9 @@ class ClientRequest:
         self.choices = parsed.choices
         self.inputs = len(parsed.inputs)
         self.has_tools = bool(parsed.tools)
-        self.native_only = parsed.native_only[:1] or ["logprobs"] * (parsed.logprobs is not None)
+        self.native_only = parsed.native_only[:1]
+        if parsed.logprobs is not None:
+            self.native_only.append(_LOGPROBS_FIELDS.get(dialect.name, "logprobs"))
         #: The client's error, if no engine of its own dialect can judge the request.
         self.objection = _take_objection(parsed)
 

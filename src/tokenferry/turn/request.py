@@ -157,10 +157,12 @@ class Request(Struct, kw_only=True):
         return any(name.startswith(fields) for name in self.native_only)
 
     def question(self) -> list[Part]:
-        """The parts that follow the last answer. A prefill is not yet an answer."""
+        """The parts that follow the last answer. A prefill or a tool call is not yet an answer."""
         messages = self.messages[:-1] if self.prefill else self.messages
-        answers = (i for i in reversed(range(len(messages))) if messages[i].role == "assistant")
-        return [part for message in messages[next(answers, -1) + 1 :] for part in message.parts]
+        start = len(messages)
+        while start and not _is_answer(messages[start - 1]):
+            start -= 1
+        return [part for m in messages[start:] if m.role != "assistant" for part in m.parts]
 
     def parts(self) -> Iterator[Part]:
         """Every part of every message, those inside tool results included."""
@@ -192,3 +194,7 @@ class Request(Struct, kw_only=True):
         if self.tool_choice == "none":
             return []
         return [tool for tool in self.tools if self.chosen_tool in (None, tool.name)]
+
+
+def _is_answer(message: Message) -> bool:
+    return message.role == "assistant" and not any(type(p) is ToolCall for p in message.parts)

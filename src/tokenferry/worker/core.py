@@ -5,21 +5,25 @@ from typing import Final
 
 import trio
 
-from tokenferry.link.frames import EngineOffer, Gpu
+from tokenferry import __version__
+from tokenferry.dialects.table import DIALECTS
+from tokenferry.link.frames import VERSION, EngineOffer, Gpu, Hello, Start
 from tokenferry.runtime.addresses import RELAY_PORT, parse_url
 from tokenferry.runtime.logs import describe, log
 from tokenferry.runtime.settings import UsageError
 from tokenferry.runtime.wakeup import Wakeup
 from tokenferry.worker.backoff import delays
-from tokenferry.worker.dial import dial
+from tokenferry.worker.connection.dial import dial
+from tokenferry.worker.connection.link import Link
+from tokenferry.worker.connection.transport import Disconnected, RelayTransport
+from tokenferry.worker.engines.monitor import EngineMonitor
+from tokenferry.worker.engines.poller import Poller
 from tokenferry.worker.gpus import find_gpus
-from tokenferry.worker.link import Link
+from tokenferry.worker.jobs.job import Job
+from tokenferry.worker.jobs.sender import Sender
 from tokenferry.worker.notices import say
-from tokenferry.worker.poller import Poller
-from tokenferry.worker.roster import check_key, stations_of
-from tokenferry.worker.route import Disconnected, Route
+from tokenferry.worker.roster import check_key, monitors_of
 from tokenferry.worker.settings import WorkerSettings
-from tokenferry.worker.station import Station
 
 _FIRST_DELAY: Final = 0.25
 _LONGEST_DELAY: Final = 15.0
@@ -31,17 +35,18 @@ _MOST_LINKS: Final = 4
 
 
 class Worker:
-    def __init__(self, settings: WorkerSettings, stations: Sequence[Station] = ()) -> None:
+    def __init__(self, settings: WorkerSettings, stations: Sequence[EngineMonitor] = ()) -> None:
+        """`stations` has a monitor for each engine. Without any, the settings say which."""
         if not settings.relay_url:
             raise UsageError("name the relay: tokenferry worker https://relay.example.com")
         check_key(settings.key, "--key")
         self.settings = settings
         self.name = settings.name
         self.relay = parse_url(settings.relay_url, "the relay's URL", RELAY_PORT)
-        self._route = Route(self.relay, settings.proxy, settings.ca)
+        self._transport = RelayTransport(self.relay, settings.proxy, settings.ca)
         self.gpus: tuple[Gpu, ...] = ()
         self.paused = False
-        self.stations = list(stations) or stations_of(settings)
+        self.stations = list(stations) or monitors_of(settings)
         self.poller = Poller()
         self.links: set[Link] = set()
         self._draining = trio.Event()
@@ -57,7 +62,7 @@ class Worker:
     def offers(self) -> list[EngineOffer]:
         if self.paused or self._draining.is_set():
             return []
-        return [station.offer for station in self.stations if station.offer]
+        return [monitor.offer for monitor in self.stations if monitor.offer]
 
     def announce(self) -> None:
         for link in self.links:
@@ -90,11 +95,11 @@ class Worker:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self.poller.run)
                 nursery.start_soon(self._follow_pauses)
-                for station in self.stations:
+                for monitor in self.stations:
                     if self.paused:
-                        await station.pause()
-                    station.on_change = self.announce
-                    nursery.start_soon(station.watch)
+                        await monitor.pause()
+                    monitor.on_change = self.announce
+                    nursery.start_soon(monitor.watch)
                 nursery.start_soon(self._report_first_look)
                 nursery.start_soon(self._stay_linked, nursery)
                 await self._draining.wait()
@@ -104,10 +109,10 @@ class Worker:
             raise group.exceptions[0] from None
 
     async def _report_first_look(self) -> None:
-        for station in self.stations:
-            await station.looked.wait()
-        if not any(station.offer or station.expected for station in self.stations):
-            ports = ", ".join(str(station.address.port) for station in self.stations)
+        for monitor in self.stations:
+            await monitor.looked.wait()
+        if not any(monitor.offer or monitor.expected for monitor in self.stations):
+            ports = ", ".join(str(monitor.address.port) for monitor in self.stations)
             say(f"No engine found on ports {ports}. Waiting for one; or name it with --engine.")
 
     async def _finish(self) -> None:
@@ -137,13 +142,13 @@ class Worker:
                     if link.streams:
                         link.close()  # the relay moves its answers elsewhere
                 async with trio.open_nursery() as nursery:
-                    for station in self.stations:
-                        nursery.start_soon(station.pause)
+                    for monitor in self.stations:
+                        nursery.start_soon(monitor.pause)
                 say("Paused. `tokenferry resume` shares this machine again.")
             while self.paused:
                 await self._switched.wait()
-            for station in self.stations:
-                station.resume()
+            for monitor in self.stations:
+                monitor.resume()
             say("Resumed.")
 
     async def _stay_linked(self, nursery: trio.Nursery) -> None:
@@ -168,10 +173,11 @@ class Worker:
         link = None
         try:
             async with (
-                dial(self._route, self.settings.key) as socket,
+                dial(self._transport, self.settings.key) as socket,
                 trio.open_nursery() as nursery,
             ):
-                link = Link(self, socket)
+                hello = Hello(VERSION, self.name, frozenset(DIALECTS), __version__, self.gpus)
+                link = Link(socket, hello, self.offers, self._serve, self.job_ended)
                 self.links.add(link)
                 nursery.start_soon(self._follow, link, replace)
                 await link.run()
@@ -184,15 +190,18 @@ class Worker:
             problem = str(error) if isinstance(error, Disconnected) else "the link failed"
             if problem != self._problem and not (replace.is_set() or self._draining.is_set()):
                 self._problem = problem
-                say(f"No link to {self._route}: {problem}. Trying again.")
+                say(f"No link to {self._transport}: {problem}. Trying again.")
         finally:
             self.links.discard(link)
             self.job_ended()
             replace.set()
 
+    async def _serve(self, start: Start, sender: Sender, body: bytes) -> None:
+        await Job(start, sender, self.stations[start.engine], self.poller).run(body)
+
     async def _follow(self, link: Link, replace: trio.Event) -> None:
         await link.welcomed.wait()
         self._problem = ""
-        say(f"Connected to {self._route} as {self.name}.")
+        say(f"Connected to {self._transport} as {self.name}.")
         await link.leaving.wait()
         replace.set()

@@ -32,8 +32,8 @@ async def report_activity(worker: Worker) -> NoReturn:
     told: dict[str, tuple[int, int]] = {}
     while True:
         await trio.sleep(_LOOK_SECONDS)
-        running = sum((station.running for station in worker.stations), Counter[str]())
-        served = sum((station.served for station in worker.stations), Counter[str]())
+        running = sum((monitor.running for monitor in worker.stations), Counter[str]())
+        served = sum((monitor.served for monitor in worker.stations), Counter[str]())
         now = {name: (running[name], served[name]) for name in running + served}
         if news := [name for name in now if now[name] != told.get(name)]:
             parts = (f"{plain_name(n)} ({running[n]} running, {served[n]} so far)" for n in news)

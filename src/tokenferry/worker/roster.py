@@ -1,4 +1,4 @@
-"""From settings to stations: which engines a worker shares, and which it runs."""
+"""From settings to monitors: which engines a worker shares, and which it runs."""
 
 import importlib.util
 import re
@@ -9,14 +9,15 @@ from tokenferry.link.frames import MAX_ENGINES
 from tokenferry.runtime.addresses import Address, parse_url
 from tokenferry.runtime.settings import UsageError
 from tokenferry.turn.models import model_key
-from tokenferry.worker.group import Group
-from tokenferry.worker.launch import PORT, Launch, runner_command, split_command
+from tokenferry.worker.engines.monitor import EngineMonitor
+from tokenferry.worker.processes.group import Group
+from tokenferry.worker.processes.launch import PORT, Launch, runner_command, split_command
+from tokenferry.worker.processes.supervisor import Supervisor
 from tokenferry.worker.settings import EngineSettings, ListedEngine, SharingSettings
-from tokenferry.worker.station import Station
-from tokenferry.worker.supervisor import Supervisor
 
 T = TypeVar("T")
 _OLLAMA_PORT: Final = 11434
+_OWN: Final = {"engine", "engine_key", "chat_template", "model_name"}
 _ONLY_WHEN_RUN: Final = ("env", "group", "preload", "idle_timeout", "start_timeout")
 
 
@@ -29,12 +30,14 @@ def has_runner() -> bool:
     return importlib.util.find_spec("mlx_lm") is not None
 
 
-def stations_of(settings: SharingSettings) -> list[Station]:
-    """A station's id is its place in the list."""
+def monitors_of(settings: SharingSettings) -> list[EngineMonitor]:
+    """A monitor's id is its place in the list."""
     _check(settings, "--engine-key")
-    stations = []
+    monitors = []
     if settings.engine:
-        stations.append(Station(0, parse_url(settings.engine, "--engine", _OLLAMA_PORT), settings))
+        monitors.append(
+            EngineMonitor(0, parse_url(settings.engine, "--engine", _OLLAMA_PORT), settings)
+        )
     elif settings.engine_key:
         raise UsageError("--engine-key needs --engine, so that it is sent to that engine alone")
     elif settings.extra_models:
@@ -47,22 +50,22 @@ def stations_of(settings: SharingSettings) -> list[Station]:
             raise UsageError(f"{where} needs exactly one of `engine`, `command` and `runner`")
         if entry.engine is None:
             group = groups[entry.group.lower()] if entry.group else Group()
-            stations.append(Supervisor(len(stations), own, _launch(entry, settings, where), group))
+            monitors.append(Supervisor(len(monitors), own, _launch(entry, settings, where), group))
             continue
         if stray := next((name for name in _ONLY_WHEN_RUN if getattr(entry, name)), None):
             raise UsageError(f"{where}: `{stray}` is only for an engine that the worker runs")
         address = parse_url(entry.engine, f"{where}: `engine`", _OLLAMA_PORT)
-        stations.append(Station(len(stations), address, own))
+        monitors.append(EngineMonitor(len(monitors), address, own))
     _check_preloads(settings.engines)
-    if settings.engine or (stations and not settings.ports):
-        return stations
-    taken = {station.address for station in stations}
+    if settings.engine or (monitors and not settings.ports):
+        return monitors
+    taken = {monitor.address for monitor in monitors}
     for port in dict.fromkeys(settings.local_ports()):
         if (address := Address(False, "127.0.0.1", port, "")) not in taken:
-            stations.append(Station(len(stations), address, settings, expected=False))
-    if len(stations) > MAX_ENGINES:
+            monitors.append(EngineMonitor(len(monitors), address, settings, expected=False))
+    if len(monitors) > MAX_ENGINES:
         raise UsageError(f"a worker can have {MAX_ENGINES} engines and ports at most")
-    return stations
+    return monitors
 
 
 def _check(settings: EngineSettings, key_name: str) -> None:
@@ -82,23 +85,12 @@ def _either(own: T | None, shared: T) -> T:
 
 
 def _settings_of(entry: ListedEngine, top: SharingSettings) -> EngineSettings:
-    is_run = entry.engine is None  # and so has one model, which its table names
-    return EngineSettings(
-        engine=entry.engine,
-        kind="mlx" if entry.runner else entry.kind,
-        engine_key=entry.engine_key,
-        chat_template=entry.chat_template,
-        model_name=entry.model_name,
-        slots=_either(entry.slots, top.slots),
-        models=[] if is_run else _either(entry.models, top.models),
-        rename={} if is_run else _either(entry.rename, top.rename),
-        context=_either(entry.context, top.context),
-        prefill=_either(entry.prefill, top.prefill),
-        allow_urls=_either(entry.allow_urls, top.allow_urls),
-        allow_host_options=_either(entry.allow_host_options, top.allow_host_options),
-        allow_paid_options=_either(entry.allow_paid_options, top.allow_paid_options),
-        extra_models=entry.extra_models,
-    )
+    """What the table leaves unset comes from the top of the file, unless it names one engine."""
+    values = {name: getattr(entry, name) for name in EngineSettings.__struct_fields__}
+    values |= {name: getattr(top, name) for name in values.keys() - _OWN if values[name] is None}
+    if entry.engine is None:  # the worker runs it, so it has one model, which its table names
+        values |= {"models": [], "rename": {}, "kind": "mlx" if entry.runner else entry.kind}
+    return EngineSettings(**values)
 
 
 def _launch(entry: ListedEngine, top: SharingSettings, where: str) -> Launch:

@@ -73,7 +73,8 @@ STOPS = ["a", "o", " ", "essors"]
 FIVE_STOPS = {"stop": [*STOPS, "###"], "plainly": {"stop": STOPS}}
 HUGE = 100_000
 #: A PNG of one pixel.
-PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9"
+PIXEL += "awAAAABJRU5ErkJggg=="
 
 CITY = {
     "type": "object",

@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from typing import Final
 
-from tokenferry.dialects.mlx.scanner import Scanner
+from tokenferry.dialects.stops import Scanner
 from tokenferry.dialects.wire import arguments_text, object_arguments
 from tokenferry.turn.request import Request, Text, Thinking, ToolCall
 

@@ -8,8 +8,8 @@ from tokenferry.dialects.engine_errors import read_error
 from tokenferry.dialects.framing import Lines, WholeBody
 from tokenferry.dialects.mlx.keys import decode_folded, fold
 from tokenferry.dialects.mlx.markup import Markup, Piece
-from tokenferry.dialects.mlx.scanner import Scanner
 from tokenferry.dialects.reader import Reader
+from tokenferry.dialects.stops import Scanner
 from tokenferry.turn.events import Count, Usage
 from tokenferry.turn.request import Request, Text, Thinking
 

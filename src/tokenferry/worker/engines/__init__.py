@@ -1,1 +1,1 @@
-"""A file per kind of engine: how to recognise it, what it offers, and its quirks."""
+"""Watching and calling engines, with a file per kind: how to recognise it, and its quirks."""

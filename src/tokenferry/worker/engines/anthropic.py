@@ -8,8 +8,9 @@ from msgspec import Struct
 
 from tokenferry.dialects import anthropic
 from tokenferry.dialects.dialect import Dialect
+from tokenferry.pipeline.prepare import Incoming
 from tokenferry.turn.models import FILES, PREFILL, THINKING, TOOLS, VISION, Model
-from tokenferry.worker.engines.base import Discovery, Engine, Incoming
+from tokenferry.worker.engines.base import Discovery, Engine
 
 _ABILITIES: Final = frozenset(
     {"generate", "count", FILES, TOOLS, VISION, THINKING, PREFILL, anthropic.MESSAGES.name}
@@ -19,18 +20,18 @@ _SLOTS: Final = 4
 _NO_PREFILL: Final = re.compile(r"claude-[a-z]+-(4[-.][6-9](?!\d)|[5-9])", re.IGNORECASE)
 
 
-class _Entry(Struct):
+class _ClaudeModel(Struct):
     id: str
     type: str | None = None
     max_input_tokens: int | None = None
     max_tokens: int | None = None
 
 
-class _List(Struct):
-    data: list[_Entry]
+class _ClaudeModels(Struct):
+    data: list[_ClaudeModel]
 
 
-def _model(entry: _Entry) -> Model:
+def _model(entry: _ClaudeModel) -> Model:
     abilities = _ABILITIES - {PREFILL} if _NO_PREFILL.search(entry.id) else _ABILITIES
     context, max_output = entry.max_input_tokens or None, entry.max_tokens or None
     return Model(entry.id, abilities, context, max_output=max_output)
@@ -45,10 +46,10 @@ class Anthropic(Engine):
         return {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
 
     async def discover(self) -> Discovery | None:
-        listed = await self.endpoint.ask("/v1/models?limit=1000", _List)
+        listed = await self.endpoint.ask("/v1/models?limit=1000", _ClaudeModels)
         claimed = self.settings.kind == self.kind
         if listed is None and claimed and self.settings.extra_models:
-            listed = _List([])
+            listed = _ClaudeModels([])
         if listed is None or not (claimed or any(entry.type == "model" for entry in listed.data)):
             return None
         return Discovery(_SLOTS, list(map(_model, listed.data)))

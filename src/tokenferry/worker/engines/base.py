@@ -11,30 +11,11 @@ from tokenferry.dialects.dialect import Dialect
 from tokenferry.pipeline.form import Form
 from tokenferry.pipeline.lessons import Lessons
 from tokenferry.pipeline.limits import fitted_limit
-from tokenferry.pipeline.prepare import (
-    Incoming,
-    Outgoing,
-    as_chat,
-    choose_route,
-    leave_native,
-    prepare,
-    remove,
-)
+from tokenferry.pipeline.prepare import Incoming, Outgoing, choose_route, prepare, withhold
 from tokenferry.turn.models import Model, matches
 from tokenferry.turn.request import Json, Request
 from tokenferry.worker.engines.endpoint import Endpoint
 from tokenferry.worker.settings import EngineSettings
-
-__all__ = [
-    "Discovery",
-    "Engine",
-    "Incoming",
-    "Outgoing",
-    "as_chat",
-    "leave_native",
-    "remove",
-    "word",
-]
 
 #: Each makes a hosted API charge more than its usual price.
 _PAID_OPTIONS: Final = ("speed", "inference_geo", "plugins")
@@ -122,7 +103,7 @@ class Engine(ABC):
                 str(value).lower() for name, value in body.items() if name.casefold() in _TIER_NAMES
             ]
             dearer = any(tier not in _USUAL_TIERS for tier in tiers)
-            remove(body, _PAID_OPTIONS + _TIER_NAMES * dearer, request)
+            withhold(body, _PAID_OPTIONS + _TIER_NAMES * dearer, request)
         self.adjust(body, request, dialect)
 
 

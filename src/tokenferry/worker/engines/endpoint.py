@@ -10,7 +10,7 @@ import trio
 from tokenferry.dialects.engine_errors import refuses_key
 from tokenferry.dialects.wire import dumps
 from tokenferry.runtime.addresses import Address
-from tokenferry.worker.streaming import engine_tls, read_retry_after
+from tokenferry.worker.engines.streaming import engine_tls, read_retry_after
 
 T = TypeVar("T")
 _QUESTION_SECONDS: Final = 10.0

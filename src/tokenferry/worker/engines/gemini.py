@@ -7,8 +7,9 @@ from msgspec import Struct
 
 from tokenferry.dialects import gemini
 from tokenferry.dialects.dialect import Dialect
+from tokenferry.pipeline.prepare import Incoming
 from tokenferry.turn.models import FILES, LOGPROBS, PREFILL, THINKING, TOOLS, VISION, Model
-from tokenferry.worker.engines.base import Discovery, Engine, Incoming
+from tokenferry.worker.engines.base import Discovery, Engine
 
 _ABILITIES: Final = {
     "generateContent": ("generate", FILES, LOGPROBS, TOOLS, VISION, PREFILL, gemini.GENERATE.name),
@@ -18,7 +19,7 @@ _ABILITIES: Final = {
 _SLOTS: Final = 4
 
 
-class _Entry(Struct, rename="camel"):
+class _GeminiModel(Struct, rename="camel"):
     name: str
     input_token_limit: int | None = None
     output_token_limit: int | None = None
@@ -26,11 +27,11 @@ class _Entry(Struct, rename="camel"):
     thinking: bool | None = None
 
 
-class _List(Struct):
-    models: list[_Entry]
+class _GeminiModels(Struct):
+    models: list[_GeminiModel]
 
 
-def _model(entry: _Entry) -> Model:
+def _model(entry: _GeminiModel) -> Model:
     methods = entry.supported_generation_methods or _ABILITIES
     abilities = {ability for method in methods for ability in _ABILITIES.get(method, ())}
     if "generate" in abilities and entry.thinking is not False:
@@ -41,7 +42,7 @@ def _model(entry: _Entry) -> Model:
 
 class Gemini(Engine):
     kind = "gemini"
-    most_abilities = _model(_Entry("")).abilities
+    most_abilities = _model(_GeminiModel("")).abilities
 
     @staticmethod
     def key_headers(key: str | None) -> dict[str, str]:
@@ -49,9 +50,9 @@ class Gemini(Engine):
 
     async def discover(self) -> Discovery | None:
         self.root = "" if self.endpoint.address.path.endswith("/v1beta") else "/v1beta"
-        listed = await self.endpoint.ask(f"{self.root}/models?pageSize=1000", _List)
+        listed = await self.endpoint.ask(f"{self.root}/models?pageSize=1000", _GeminiModels)
         if listed is None and self.settings.kind == self.kind and self.settings.extra_models:
-            listed = _List([])
+            listed = _GeminiModels([])
         if listed is None:
             return None
         return Discovery(_SLOTS, [m for m in map(_model, listed.models) if m.abilities])

@@ -9,10 +9,11 @@ from tokenferry.dialects import openai
 from tokenferry.dialects.dialect import Dialect
 from tokenferry.dialects.openai import chat_request
 from tokenferry.pipeline import form
+from tokenferry.pipeline.prepare import Incoming
 from tokenferry.turn.failure import uncarried
 from tokenferry.turn.models import PREFILL_JSON, THINKING, TOOLS, VISION, Model
 from tokenferry.turn.request import Json, Request
-from tokenferry.worker.engines.base import PROBE_SECONDS, Discovery, Incoming
+from tokenferry.worker.engines.base import PROBE_SECONDS, Discovery
 from tokenferry.worker.engines.endpoint import Endpoint
 from tokenferry.worker.engines.openai import (
     ASSUMED,

@@ -16,7 +16,7 @@ from tokenferry.worker.settings import EngineSettings
 _DEFAULT_CONTEXT: Final = 4096
 
 
-class _EarlyEntry(Struct):
+class _EarlyModel(Struct):
     id: str
     type: str
     state: str
@@ -26,8 +26,8 @@ class _EarlyEntry(Struct):
     loaded_context_length: int | None = None
 
 
-class _EarlyList(Struct):
-    data: list[_EarlyEntry]
+class _EarlyModels(Struct):
+    data: list[_EarlyModel]
 
 
 class _Config(Struct):
@@ -48,7 +48,7 @@ class _Capabilities(Struct):
     vision: bool = False
 
 
-class _Entry(Struct):
+class _StudioModel(Struct):
     key: str
     type: str
     loaded_instances: list[_Instance]
@@ -60,13 +60,13 @@ class _Entry(Struct):
     capabilities: _Capabilities | None = None
 
 
-class _List(Struct):
-    models: list[_Entry]
+class _StudioModels(Struct):
+    models: list[_StudioModel]
 
 
-def _updated(entry: _EarlyEntry) -> _Entry:
+def _updated(entry: _EarlyModel) -> _StudioModel:
     config = _Config(entry.loaded_context_length or entry.max_context_length)
-    return _Entry(
+    return _StudioModel(
         entry.id,
         entry.type,
         [_Instance(entry.id, config)] if entry.state == "loaded" else [],
@@ -89,16 +89,16 @@ class LmStudio(OpenAiCompatible):
         self._contexts: dict[str, int] = {}
 
     async def discover(self) -> Discovery | None:
-        if listed := await self.endpoint.ask("/api/v1/models", _List):
+        if listed := await self.endpoint.ask("/api/v1/models", _StudioModels):
             # Loading a model evicts the last one that was loaded on demand, so the unloaded ones
             # take turns on one slot.
             return Discovery(1, [m for e in listed.models for m in self._models(e, apart=True)])
-        if early := await self.endpoint.ask("/api/v0/models", _EarlyList):
+        if early := await self.endpoint.ask("/api/v0/models", _EarlyModels):
             models = (m for e in early.data for m in self._models(_updated(e), apart=False))
             return Discovery(self.default_slots, list(models))
         return None
 
-    def _models(self, entry: _Entry, *, apart: bool) -> list[Model]:
+    def _models(self, entry: _StudioModel, *, apart: bool) -> list[Model]:
         """One for each loaded instance, which may have a name of its own."""
         abilities = GENERATING | {TOOLS, THINKING}  # it gives any model a way to call tools
         abilities |= {VISION} if entry.capabilities and entry.capabilities.vision else set()

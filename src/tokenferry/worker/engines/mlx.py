@@ -5,11 +5,12 @@ from pathlib import Path
 
 from tokenferry.dialects import mlx
 from tokenferry.dialects.dialect import Dialect
+from tokenferry.pipeline.prepare import Incoming, Outgoing, leave_native
 from tokenferry.turn.attachments import leave_out
 from tokenferry.turn.failure import Failure, Kind, uncarried
 from tokenferry.turn.models import PREFILL, RAW, THINKING, TOOLS, Model
 from tokenferry.turn.request import Request
-from tokenferry.worker.engines.base import Discovery, Engine, Incoming, Outgoing, leave_native
+from tokenferry.worker.engines.base import Discovery, Engine
 from tokenferry.worker.engines.endpoint import Endpoint, Unreachable
 from tokenferry.worker.settings import EngineSettings
 

@@ -20,7 +20,7 @@ from tokenferry.worker.engines.openai import (
 )
 
 
-class _List(Struct, forbid_unknown_fields=True):
+class _BareList(Struct, forbid_unknown_fields=True):
     object: str
     data: list[Entry]
 
@@ -39,7 +39,7 @@ class MlxLm(OpenAiCompatible):
     async def discover(self) -> Discovery | None:
         if not (self._recognised or self.settings.kind == self.kind):
             # No other engine answers with a list when it is asked about a model that it lacks.
-            listed = await self.endpoint.ask_if_there("/v1/models/no/such", _List)
+            listed = await self.endpoint.ask_if_there("/v1/models/no/such", _BareList)
             healthy = await self.endpoint.ask_if_there("/health", _Health)
             if listed is None or healthy is None:
                 return None

@@ -15,7 +15,7 @@ from tokenferry.dialects.ollama.reader import ChatReader
 from tokenferry.dialects.ollama.request import write_chat, write_generate
 from tokenferry.dialects.wire import section
 from tokenferry.pipeline import ollama as asking
-from tokenferry.pipeline.prepare import Incoming, Outgoing, prepare, remove
+from tokenferry.pipeline.prepare import Incoming, Outgoing, prepare, withhold
 from tokenferry.runtime.addresses import is_loopback
 from tokenferry.turn.failure import Kind
 from tokenferry.turn.measure import measure
@@ -45,7 +45,7 @@ class _Details(Struct):
     quantization_level: str | None = None
 
 
-class _Entry(Struct):
+class _Tag(Struct):
     name: str
     digest: str = ""
     size: int = 0
@@ -54,8 +54,8 @@ class _Entry(Struct):
     remote_host: str | None = None
 
 
-class _List(Struct):
-    models: list[_Entry] | None
+class _Tags(Struct):
+    models: list[_Tag] | None
 
 
 class _Shown(Struct):
@@ -108,13 +108,13 @@ class Ollama(Engine):
         self._rivals: dict[str, float] = {}
 
     async def discover(self) -> Discovery | None:
-        if (tags := await self.endpoint.ask("/api/tags", _List)) is None:
+        if (tags := await self.endpoint.ask("/api/tags", _Tags)) is None:
             return None
         stated = await self.endpoint.ask_if_there("/api/version", _Version)
         numbers = tuple(map(int, re.findall(r"\d{1,9}", stated.version if stated else "")[:3]))
         self._version = numbers if any(numbers) else None  # a build from source says 0.0.0
         self._default_context = self._default_context or await self._guess_default_context()
-        running = await self.endpoint.ask("/api/ps", _List)
+        running = await self.endpoint.ask("/api/ps", _Tags)
         loaded = {entry.name: entry for entry in (running.models or () if running else ())}
         self._contexts |= {n: e.context_length for n, e in loaded.items() if e.context_length}
         self._note_evictions(set(loaded))
@@ -135,7 +135,7 @@ class Ollama(Engine):
     def _is_from(self, release: tuple[int, ...]) -> bool:
         return self._version is None or self._version >= release
 
-    async def _show(self, entry: _Entry) -> _Shown:
+    async def _show(self, entry: _Tag) -> _Shown:
         shown = self._shown.get((entry.name, entry.digest))
         shown = shown or await self.endpoint.ask("/api/show", _Shown, {"model": entry.name})
         return shown or _Shown()
@@ -159,7 +159,7 @@ class Ollama(Engine):
         if before - loaded and loaded - before:
             self._rivals |= dict.fromkeys(before ^ loaded, trio.current_time() + _RIVALRY_SECONDS)
 
-    def _model(self, entry: _Entry, parallel: int, *, loaded: bool) -> Model:
+    def _model(self, entry: _Tag, parallel: int, *, loaded: bool) -> Model:
         details, shown = entry.details or _Details(), self._shown[entry.name, entry.digest]
         context = (
             self.settings.context
@@ -202,7 +202,7 @@ class Ollama(Engine):
 
     def adjust(self, body: Json, request: Request, dialect: Dialect) -> None:
         if dialect in (*asking.COMPATIBLE, ollama.SHOW):
-            remove(body, ("keep_alive", "options", "_debug_render_only"), request)
+            withhold(body, ("keep_alive", "options", "_debug_render_only"), request)
             return
         options = body["options"] = section(body, "options")
         if self.settings.context and options.get("num_ctx") == self.settings.context:
@@ -211,7 +211,7 @@ class Ollama(Engine):
         if not self.settings.allow_host_options:
             asking.spare_the_host(body, request)
         if self.settings.context:  # a constant, because each change reloads the model
-            remove(options, ["num_ctx"], request, "options.")
+            withhold(options, ["num_ctx"], request, "options.")
             options["num_ctx"] = self.settings.context
         if wanted > (asking.asked_context(body) or self._contexts.get(request.model, 0)):
             body["truncate"] = False  # the client expects a prompt of that size to be read whole
@@ -219,7 +219,7 @@ class Ollama(Engine):
             if request.dialect != dialect.name:
                 body.pop("shift", None)
             elif not self.settings.allow_host_options:
-                remove(body, ["shift"], request)
+                withhold(body, ["shift"], request)
 
     async def check(self, outgoing: Outgoing) -> None:
         """Before `/v1` is given a prompt that it might cut, a native route is asked if it fits."""

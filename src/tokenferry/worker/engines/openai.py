@@ -10,7 +10,7 @@ from tokenferry.dialects import anthropic, openai, responses
 from tokenferry.dialects.dialect import Dialect
 from tokenferry.dialects.wire import section
 from tokenferry.pipeline import form
-from tokenferry.pipeline.prepare import Incoming, remove
+from tokenferry.pipeline.prepare import Incoming, withhold
 from tokenferry.turn.failure import uncarried
 from tokenferry.turn.models import (
     FILES,
@@ -74,11 +74,15 @@ class Entry(Struct):
         return (self.top_provider or self).max_completion_tokens or None
 
 
-class _List(Struct):
+class _Entries(Struct):
     data: list[Entry]
 
 
-_EITHER_LIST: Final[Any] = _List | list[Entry]  # Together's is a bare array
+class _OpenApi(Struct):
+    paths: Json
+
+
+_EITHER_LIST: Final[Any] = _Entries | list[Entry]  # Together's is a bare array
 
 
 class OpenAiCompatible(Engine):
@@ -100,10 +104,15 @@ class OpenAiCompatible(Engine):
         for root in dict.fromkeys(roots):
             if (listed := await self.endpoint.ask(f"{root}/models", _EITHER_LIST)) is not None:
                 self.root = root
-                entries: list[Entry] = listed.data if isinstance(listed, _List) else listed
+                entries: list[Entry] = listed.data if isinstance(listed, _Entries) else listed
                 self._needs_continue_flag |= any(e.owned_by in ("vllm", "sglang") for e in entries)
                 return entries
         return None
+
+    async def documented_paths(self) -> set[str]:
+        """A FastAPI server lists its routes."""
+        document = await self.endpoint.ask_if_there("/openapi.json", _OpenApi)
+        return set(document.paths if document else ())
 
     async def discover(self) -> Discovery | None:
         if (entries := await self.entries()) is None and not self.settings.extra_models:
@@ -150,18 +159,15 @@ class OpenAiCompatible(Engine):
 
     def adjust(self, body: Json, request: Request, dialect: Dialect) -> None:
         if not self.settings.allow_host_options:
-            remove(body, _HOST_OPTIONS, request)
+            withhold(body, _HOST_OPTIONS, request)
             if body.get("chat_template") or "chat_template" in section(
                 body, "chat_template_kwargs"
             ):
                 reason = "the worker's owner has not set --allow-host-options"
                 raise uncarried("chat_template", reason)
-        if self._needs_continue_flag and dialect is openai.CHAT and request.prefill:
-            declined = body.get("continue_final_message") is False or body.get(
-                "add_generation_prompt"
-            )
-            if not declined:
-                body |= {"continue_final_message": True, "add_generation_prompt": False}
+        afresh = body.get("continue_final_message") is False or body.get("add_generation_prompt")
+        if self._needs_continue_flag and dialect is openai.CHAT and request.prefill and not afresh:
+            body |= {"continue_final_message": True, "add_generation_prompt": False}
 
 
 class Responses(OpenAiCompatible):

@@ -1,7 +1,5 @@
 """`transformers serve`, as of 5.27."""
 
-from msgspec import Struct
-
 from tokenferry.dialects import openai
 from tokenferry.dialects.dialect import Dialect
 from tokenferry.pipeline import form
@@ -17,10 +15,6 @@ from tokenferry.worker.engines.openai import (
 )
 
 
-class _Routes(Struct):
-    paths: Json
-
-
 class Transformers(OpenAiCompatible):
     kind = "transformers"
     most_abilities = ASSUMED - EMBEDDING - RERANKING - {PREFILL, LOGPROBS}
@@ -30,8 +24,8 @@ class Transformers(OpenAiCompatible):
 
     async def discover(self) -> Discovery | None:
         if not (self._recognised or self.settings.kind == self.kind):
-            routes = await self.endpoint.ask_if_there("/openapi.json", _Routes)
-            if not (routes and {"/load_model", "/reset", "/v1/responses"} <= routes.paths.keys()):
+            paths = await self.documented_paths()
+            if not {"/load_model", "/reset", "/v1/responses"} <= paths:
                 return None
         self._recognised = True
         return await super().discover()

@@ -34,10 +34,6 @@ class _Count(Struct):
     count: int
 
 
-class _Routes(Struct):
-    paths: Json
-
-
 class Vllm(OpenAiCompatible):
     kind = "vllm"
     most_abilities = ASSUMED | {"count"}
@@ -70,9 +66,9 @@ class Vllm(OpenAiCompatible):
             return status != 200 and read_error_body(status, said).kind is Kind.UNABLE
 
         abilities = set(self.most_abilities)
-        if routes := await self.endpoint.ask_if_there("/openapi.json", _Routes):
+        if paths := await self.documented_paths():
             for path, given in (("/v1/embeddings", EMBEDDING), ("/v1/rerank", RERANKING)):
-                abilities -= set() if path in routes.paths else given
+                abilities -= set() if path in paths else given
         picture = {"type": "image_url", "image_url": {"url": _ONE_PIXEL}}
         if await is_unable("/tokenize", messages=[{"role": "user", "content": [picture]}]):
             abilities.remove(VISION)

@@ -16,7 +16,6 @@ from tokenferry.link.frames import ProtocolError
 from tokenferry.relay.hypercorn_patches.exchange import SocketExchange
 from tokenferry.relay.workers.uberlama.inventory import decoded
 from tokenferry.turn.failure import Failure, Kind
-from tokenferry.turn.request import Json
 
 SHOW: Final = "/api/show"
 #: The far end calls any path that it is told to, /api/pull and /api/delete included.
@@ -73,7 +72,7 @@ class Channel:
     def busy(self) -> bool:
         return self._request is not None
 
-    async def send(self, path: str, body: Json) -> None:
+    async def send(self, path: str, body: object) -> None:
         """Begin a request. Its reply must be read to the end before the next."""
         assert not self.busy
         self._streams, self._fence, self._strays = _STREAMS[path], None, 0
@@ -114,7 +113,7 @@ class Channel:
             await self._receive()
             self._stray()
 
-    async def _post(self, path: str, body: Json) -> str:
+    async def _post(self, path: str, body: object) -> str:
         id = next(self._ids)
         message = dumps({"request_id": id, "path": path, "data": body})
         if len(message) >= MAX_REQUEST:

@@ -5,17 +5,12 @@ from typing import Annotated, Final, TypeVar
 import msgspec
 from msgspec import Meta, Struct, structs
 
-from tokenferry.dialects import ollama
 from tokenferry.link.frames import MAX_MODELS, ProtocolError
-from tokenferry.turn.models import RAW, THINKING, TOOLS, VISION, Model
+from tokenferry.pipeline.ollama import ABILITIES, COMPATIBLE
+from tokenferry.turn.models import LOGPROBS, PREFILL, Model, accepts
 
-_GIVES: Final = {
-    "generate": ("completion", {RAW, ollama.CHAT.name, ollama.GENERATE.name}),
-    "embed": ("embedding", {ollama.EMBED.name, ollama.EMBEDDINGS.name}),
-    TOOLS: ("tools", set()),
-    VISION: ("vision", set()),
-    THINKING: ("thinking", set[str]()),
-}
+#: These need an engine that can be probed, or its `/v1` routes.
+_OUT_OF_REACH: Final = {PREFILL, LOGPROBS, *(accepts(dialect.name) for dialect in COMPATIBLE)}
 T = TypeVar("T")
 
 
@@ -49,12 +44,8 @@ def decoded(text: bytes | str, shape: type[T], what: str) -> T:
 
 def _abilities(capabilities: list[str] | None) -> frozenset[str]:
     """A model that has not said is taken to be able to do everything."""
-    return frozenset(
-        each
-        for ability, (capability, others) in _GIVES.items()
-        if not capabilities or capability in capabilities
-        for each in (ability, *others)
-    )
+    given = (ABILITIES.get(capability, ()) for capability in capabilities or ABILITIES)
+    return frozenset[str]().union(*given) - _OUT_OF_REACH
 
 
 def _model(tag: _Tag) -> Model | None:

@@ -1,16 +1,16 @@
 """A byte stream to the relay: TCP, a proxy's tunnel if there is one, and TLS."""
 
-import re
 import ssl
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Final
 
+import h11
 import trio
 
 from tokenferry.runtime.addresses import Address
 from tokenferry.runtime.settings import UsageError
-from tokenferry.worker.proxies import Proxy, choose_proxy
+from tokenferry.worker.connection.proxies import Proxy, choose_proxy
 
 _MAX_PROXY_HEAD: Final = 16 * 1024
 
@@ -32,7 +32,7 @@ def _trust(ca: str | None) -> ssl.SSLContext:
     return context
 
 
-class Route:
+class RelayTransport:
     def __init__(self, relay: Address, proxy: str | None, ca: str | None) -> None:
         self.relay = relay
         self._proxy = choose_proxy(relay, proxy)
@@ -59,22 +59,21 @@ class Route:
 
     async def _tunnel(self, stream: trio.abc.Stream, proxy: Proxy) -> None:
         host = f"[{self.relay.host}]" if ":" in self.relay.host else self.relay.host
-        lines = [f"CONNECT {host}:{self.relay.port} HTTP/1.1", f"Host: {host}:{self.relay.port}"]
-        if proxy.credentials:
-            lines.append(f"Proxy-Authorization: {proxy.credentials}")
-        head = b""
+        target = f"{host}:{self.relay.port}"
+        headers = [("Host", target)]
+        headers += [("Proxy-Authorization", proxy.credentials)] if proxy.credentials else []
+        http = h11.Connection(h11.CLIENT, _MAX_PROXY_HEAD)
         try:
-            await stream.send_all("\r\n".join([*lines, "", ""]).encode())
-            # We speak first in the tunnel, so nothing of the relay's can come with the head.
-            while b"\n\r\n" not in head and b"\n\n" not in head and len(head) < _MAX_PROXY_HEAD:
-                if not (data := await stream.receive_some(_MAX_PROXY_HEAD)):
-                    break
-                head += data
+            request = h11.Request(method="CONNECT", target=target, headers=headers)
+            await stream.send_all(http.send(request))
+            # We speak first in the tunnel, so nothing of the relay's can come with the reply.
+            while not isinstance(reply := http.next_event(), h11.Response):
+                http.receive_data(bytes(await stream.receive_some()))
         except trio.BrokenResourceError:
             raise Disconnected("the proxy hung up") from None
-        if not (found := re.match(rb"HTTP/1\.[01] (\d{3})", head)):
-            raise Disconnected("the proxy did not answer in HTTP")
-        if (status := int(found[1])) == 407:
+        except h11.ProtocolError:
+            raise Disconnected("the proxy did not answer in HTTP") from None
+        if (status := reply.status_code) == 407:
             raise UsageError(
                 f"the proxy {proxy.address.origin} wants a password, or another one. "
                 "Give its URL as http://user:password@host:port."

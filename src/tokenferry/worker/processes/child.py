@@ -10,8 +10,8 @@ from typing import Final
 
 import trio
 
-from tokenferry.worker.children import keeper
-from tokenferry.worker.children.tail import Tail
+from tokenferry.worker.processes import keeper
+from tokenferry.worker.processes.tail import Tail
 
 #: How long output may stay open after the keeper has gone, held by a process that escaped it.
 _LAST_WORDS: Final = 1.0

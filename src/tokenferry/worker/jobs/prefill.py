@@ -20,22 +20,22 @@ from tokenferry.worker.engines.base import (
     PROBE_SECONDS,
     Engine,
 )
-from tokenferry.worker.station import Station
+from tokenferry.worker.engines.monitor import EngineMonitor
 
 
-async def continues(station: Station, engine: Engine, name: str, model: str) -> bool:
+async def continues(monitor: EngineMonitor, engine: Engine, name: str, model: str) -> bool:
     """`name` is the model's as it is offered, and `model` the engine's own."""
-    if station.settings.prefill != "auto":
-        return station.settings.prefill == "yes"
-    if name not in station.continues:
+    if monitor.settings.prefill != "auto":
+        return monitor.settings.prefill == "yes"
+    if name not in monitor.continues:
         try:
-            station.continues[name] = await _probe(engine, model)
+            monitor.continues[name] = await _probe(engine, model)
         except Failure as failure:
             if failure.kind.fault is not Fault.CLIENT:
                 raise
-            station.continues[name] = False
-        station.publish()
-    return station.continues[name]
+            monitor.continues[name] = False
+        monitor.publish()
+    return monitor.continues[name]
 
 
 async def _probe(engine: Engine, model: str) -> bool:

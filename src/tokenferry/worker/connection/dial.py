@@ -11,7 +11,7 @@ import trio_websocket
 from tokenferry import __version__
 from tokenferry.link import frames
 from tokenferry.runtime.settings import UsageError
-from tokenferry.worker.route import Disconnected, Route
+from tokenferry.worker.connection.transport import Disconnected, RelayTransport
 
 _CONNECT_SECONDS: Final = 15.0
 _CLOSE_SECONDS: Final = 1.0
@@ -84,7 +84,7 @@ def _refusal(rejection: trio_websocket.ConnectionRejected) -> Exception:
 
 
 @contextlib.asynccontextmanager
-async def dial(route: Route, key: str | None) -> AsyncIterator[Socket]:
+async def dial(transport: RelayTransport, key: str | None) -> AsyncIterator[Socket]:
     """Raises `Disconnected` if trying again may help, and `UsageError` if it cannot."""
     # Cloudflare challenges a visitor that has no User-Agent.
     headers = [(b"user-agent", f"tokenferry/{__version__}".encode())]
@@ -94,12 +94,12 @@ async def dial(route: Route, key: str | None) -> AsyncIterator[Socket]:
         with contextlib.ExitStack() as sockets:
             async with trio.open_nursery() as nursery:
                 with trio.move_on_after(_CONNECT_SECONDS) as patience:
-                    stream = _Opening(await route.open(sockets))
+                    stream = _Opening(await transport.open(sockets))
                     connection = await trio_websocket.wrap_client_stream(
                         nursery,
                         stream,  # type: ignore[arg-type]
-                        route.relay.authority,
-                        route.relay.path + frames.PATH,
+                        transport.relay.authority,
+                        transport.relay.path + frames.PATH,
                         extra_headers=headers,
                         max_message_size=frames.MAX_MESSAGE,
                         message_queue_size=4,

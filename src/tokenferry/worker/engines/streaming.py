@@ -19,7 +19,7 @@ import trio
 from tokenferry.runtime.addresses import Address
 from tokenferry.turn.events import MAX_RETRY_AFTER
 from tokenferry.turn.failure import Failure, Kind
-from tokenferry.worker.poller import READ_SIZE, Poller
+from tokenferry.worker.engines.poller import READ_SIZE, Poller
 
 _CONNECT_SECONDS: Final = 10.0
 _MAX_HEAD: Final = 2**18

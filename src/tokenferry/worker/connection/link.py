@@ -1,42 +1,21 @@
 """The worker's end of one link."""
 
-from __future__ import annotations
-
 import io
-from typing import TYPE_CHECKING, Final
+from collections.abc import Awaitable, Callable
+from typing import Final
 
 import trio
 
-from tokenferry import __version__
-from tokenferry.dialects.table import DIALECTS
 from tokenferry.link import frames
-from tokenferry.link.frames import (
-    COUNTS_AT_ONCE,
-    Beat,
-    Cancel,
-    Credit,
-    Down,
-    Farewell,
-    Hello,
-    Leaving,
-    Offers,
-    Piece,
-    ProtocolError,
-    Start,
-    Welcome,
-)
+from tokenferry.link.frames import COUNTS_AT_ONCE, EngineOffer, Hello, ProtocolError, Start
 from tokenferry.link.liveness import TICK
 from tokenferry.runtime.link_end import LinkEnd
 from tokenferry.runtime.settings import UsageError
 from tokenferry.turn.events import Failed
 from tokenferry.turn.failure import Kind
-from tokenferry.worker.dial import Socket
-from tokenferry.worker.job import Job
-from tokenferry.worker.route import Disconnected
-from tokenferry.worker.sender import Sender
-
-if TYPE_CHECKING:
-    from tokenferry.worker.core import Worker
+from tokenferry.worker.connection.dial import Socket
+from tokenferry.worker.connection.transport import Disconnected
+from tokenferry.worker.jobs.sender import Sender
 
 #: All the request bodies that one relay may make this worker hold.
 _BODY_BUDGET: Final = 2**30
@@ -54,9 +33,16 @@ class _Stream:
 
 
 class Link:
-    def __init__(self, worker: Worker, socket: Socket) -> None:
-        self._worker = worker
-        self._socket = socket
+    def __init__(
+        self,
+        socket: Socket,
+        hello: Hello,
+        offers: Callable[[], list[EngineOffer]],
+        run_job: Callable[[Start, Sender, bytes], Awaitable[None]],
+        job_ended: Callable[[], None],
+    ) -> None:
+        self._socket, self._hello = socket, hello
+        self._offers, self._run_job, self._job_ended = offers, run_job, job_ended
         self._end = LinkEnd(leads=False)
         self.streams: dict[int, _Stream] = {}
         self.welcomed = trio.Event()
@@ -67,9 +53,7 @@ class Link:
 
     async def run(self) -> None:
         """Raises `Disconnected` or `UsageError`, unless `close` ends it. Its jobs end with it."""
-        worker = self._worker
-        hello = Hello(frames.VERSION, worker.name, frozenset(DIALECTS), __version__, worker.gpus)
-        await self._socket.send(frames.encode([hello]))
+        await self._socket.send(frames.encode([self._hello]))
         self.offer()
         async with trio.open_nursery() as self._nursery:
             self._nursery.start_soon(self._write)
@@ -84,7 +68,7 @@ class Link:
                 raise Disconnected(f"the relay sent {error}") from None
 
     def offer(self) -> None:
-        self._end.outbox.put(Offers(self._worker.offers()))
+        self._end.outbox.put(frames.Offers(self._offers()))
 
     def close(self) -> None:
         """Send what is pending, then hang up. The relay moves unfinished answers elsewhere."""
@@ -104,27 +88,27 @@ class Link:
             await trio.sleep(TICK)
         raise Disconnected("the relay stopped answering")
 
-    def _take(self, frame: Down) -> None:
+    def _take(self, frame: frames.Down) -> None:
         match frame:
-            case Credit(id, amount) if stream := self.streams.get(id):
+            case frames.Credit(id, amount) if stream := self.streams.get(id):
                 stream.sender.credit(amount)
             case Start():
                 self._begin(frame)
-            case Piece(id, data):
+            case frames.Piece(id, data):
                 self._receive(id, data)
-            case Cancel(id) if stream := self.streams.get(id):
+            case frames.Cancel(id) if stream := self.streams.get(id):
                 stream.sender.ended = True
                 stream.scope.cancel()
                 self._forget(stream)
-            case Beat():
+            case frames.Beat():
                 self._end.beat()
-            case Welcome():
+            case frames.Welcome():
                 self.welcomed.set()
-            case Leaving():
+            case frames.Leaving():
                 self.leaving.set()
-            case Farewell(reason, True):
+            case frames.Farewell(reason, True):
                 raise UsageError(f"the relay sent this worker away: {reason}")
-            case Farewell(reason):
+            case frames.Farewell(reason):
                 raise Disconnected(reason)
 
     def _begin(self, start: Start) -> None:
@@ -135,7 +119,7 @@ class Link:
             raise ProtocolError("requests without reading the answers")
         sender = Sender(self._end.outbox, start.stream)
         stream = _Stream(start, sender)
-        offers = self._worker.offers()
+        offers = self._offers()
         if not any(offer.id == start.engine for offer in offers):
             sender.put(Failed(Kind.DECLINED, "the worker is not taking requests"))
         elif len(self.streams) >= sum(offer.capacity + COUNTS_AT_ONCE for offer in offers):
@@ -159,10 +143,9 @@ class Link:
             stream.body = None
 
     async def _serve(self, stream: _Stream, body: bytes) -> None:
-        station = self._worker.stations[stream.start.engine]
         try:
             with stream.scope:
-                await Job(stream.start, stream.sender, station, self._worker.poller).run(body)
+                await self._run_job(stream.start, stream.sender, body)
         finally:
             self._forget(stream)
 
@@ -170,4 +153,4 @@ class Link:
         if self.streams.get(stream.start.stream) is stream:
             del self.streams[stream.start.stream]
             self._held -= stream.size
-            self._worker.job_ended()
+            self._job_ended()

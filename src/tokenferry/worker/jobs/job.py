@@ -6,38 +6,39 @@ from typing import Final
 from tokenferry.dialects import gemini
 from tokenferry.dialects.engine_errors import read_error_body
 from tokenferry.dialects.ollama.request import is_load_only
-from tokenferry.dialects.reader import Reader
 from tokenferry.dialects.table import DIALECTS, read_leniently
 from tokenferry.link.frames import Start, engine_headers
 from tokenferry.pipeline.prepare import Incoming, Outgoing
 from tokenferry.runtime.bodies import read_aside
 from tokenferry.runtime.logs import describe, log
-from tokenferry.turn.events import ArgumentsDelta, CallStart, Done, Dropped, Failed, Usage
+from tokenferry.turn.events import Done, Dropped, Failed, Usage
 from tokenferry.turn.failure import Failure, Fault, Kind, too_long, uncarried
 from tokenferry.turn.models import PREFILL, Model
 from tokenferry.turn.request import Request
-from tokenferry.worker import prefill, streaming
-from tokenferry.worker.asking import Asking
+from tokenferry.worker.engines import streaming
 from tokenferry.worker.engines.base import PROBE_SECONDS, Engine
 from tokenferry.worker.engines.endpoint import Unreachable
-from tokenferry.worker.poller import Poller
-from tokenferry.worker.sender import Sender
-from tokenferry.worker.station import Station
+from tokenferry.worker.engines.monitor import EngineMonitor
+from tokenferry.worker.engines.poller import Poller
+from tokenferry.worker.jobs import prefill
+from tokenferry.worker.jobs.asking import Asking
+from tokenferry.worker.jobs.sender import Sender
 
 #: So many of the longest inputs are embedded alone, to find which one was too long.
 _SUSPECTS: Final = 8
 
 
 class Job:
-    def __init__(self, start: Start, sender: Sender, station: Station, poller: Poller) -> None:
+    def __init__(
+        self, start: Start, sender: Sender, monitor: EngineMonitor, poller: Poller
+    ) -> None:
         self._start = start
         self._sender = sender
-        self._station = station
+        self._monitor = monitor
         self._poller = poller
         #: Some of the answer has gone up the link, so the engine cannot be asked again.
         self._answering = False
         self._dropped: list[str] = []
-        self._calls = 0
 
     async def run(self, body: bytes) -> None:
         """Ends the stream with `Done` or `Failed`, unless it is cancelled."""
@@ -45,12 +46,12 @@ class Job:
             await self._serve(body)
         except Failure as failure:
             if failure.kind.fault is Fault.WORKER:
-                self._station.look_again()
-            if key := self._station.settings.engine_key:  # an engine's error may quote the request
+                self._monitor.look_again()
+            if key := self._monitor.settings.engine_key:  # an engine's error may quote the request
                 failure.message = failure.message.replace(key, "[engine key]")
             self._sender.put(Failed.of(failure))
         except Unreachable:
-            self._station.look_again()
+            self._monitor.look_again()
             self._sender.put(Failed(Kind.ENGINE_UNREACHABLE, "the worker cannot reach its engine"))
         except Exception as error:  # one request's trouble must not end the link
             log.error("a job failed unexpectedly", error=describe(error))
@@ -61,7 +62,7 @@ class Job:
         incoming = await self._read(body)
         request = incoming.request
         slot = request.operation not in ("count", "describe")
-        async with self._station.use(self._start.model, slot=slot) as (engine, model):
+        async with self._monitor.use(self._start.model, slot=slot) as (engine, model):
             request.model = model.name
             if is_load_only(request) and incoming.dialect.name not in model.abilities:
                 self._sender.put(Done())  # only Ollama loads on request
@@ -81,7 +82,7 @@ class Job:
         if (dialect := DIALECTS.get(self._start.dialect)) is None:
             raise Failure(Kind.UNSUPPORTED, f"this worker does not read {self._start.dialect}")
         fields, request = await read_aside(body, read_leniently, dialect, body)
-        if request.fetches and not self._station.settings.allow_urls:
+        if request.fetches and not self._monitor.settings.allow_urls:
             reason = "this worker fetches no URL and opens no file; send the data inline, as base64"
             raise uncarried(request.fetches[0], reason)
         return Incoming(dialect, fields, request, self._start.continuation)
@@ -116,7 +117,7 @@ class Job:
         if PREFILL not in model.abilities:
             able = False
         elif continuing or engine.renders_prompts:
-            able = await prefill.continues(self._station, engine, name, model.name)
+            able = await prefill.continues(self._monitor, engine, name, model.name)
         else:  # a probe would cost tokens, and the client asked for this itself
             able = True
         if able:
@@ -138,14 +139,14 @@ class Job:
             try:
                 reader.feed(data)
             finally:
-                self._forward(reader)
+                self._forward(outgoing)
             return sender.has_room and not reader.finished
 
         async with streaming.post(
             self._poller, endpoint.address, outgoing.path, headers, outgoing.take_body()
         ) as response:
             if cold:  # it has loaded this model by now, and perhaps unloaded another
-                self._station.look_again()
+                self._monitor.look_again()
             if response.status != 200:
                 refusal = read_error_body(response.status, await response.read_small())
                 refusal.retry_after = response.retry_after or refusal.retry_after
@@ -164,18 +165,12 @@ class Job:
                         raise Failure(Kind.ENGINE_DIED, "the engine broke off its answer") from None
                     raise
                 finally:
-                    self._forward(reader)
+                    self._forward(outgoing)
 
-    def _forward(self, reader: Reader) -> None:
-        single = reader.request.parallel_calls is False and reader.request.choices == 1
-        for event in reader.events:
-            if single:  # not every engine has the setting, or obeys it
-                self._calls += type(event) is CallStart
-                if self._calls > 1 and isinstance(event, CallStart | ArgumentsDelta):
-                    continue
+    def _forward(self, outgoing: Outgoing) -> None:
+        for event in outgoing.take_events():
             self._sender.put(event)
             self._answering = True
-        reader.events.clear()
 
     async def _explain(
         self, failure: Failure, engine: Engine, model: Model, request: Request

@@ -37,7 +37,7 @@ _BUSY_PATIENCE: Final = 900.0
 _LONGEST_BACKOFF: Final = 60.0
 
 
-class Station:
+class EngineMonitor:
     def __init__(
         self, id: int, address: Address, settings: EngineSettings, *, expected: bool = True
     ) -> None:

@@ -1,4 +1,4 @@
-"""A station whose engine the worker runs: started on demand, restarted, and stopped again."""
+"""A monitor whose engine the worker runs: started on demand, restarted, and stopped again."""
 
 import contextlib
 import math
@@ -15,15 +15,15 @@ from tokenferry.runtime.wakeup import Wakeup
 from tokenferry.turn.failure import Failure, Kind
 from tokenferry.turn.models import Model, model_key, plain_name
 from tokenferry.worker.backoff import delays
-from tokenferry.worker.children import Child, free_port, open_child
 from tokenferry.worker.engines.base import Discovery, Engine
 from tokenferry.worker.engines.endpoint import KeyRefused, Unreachable, open_client
+from tokenferry.worker.engines.monitor import EngineMonitor
 from tokenferry.worker.engines.openai import ASSUMED
-from tokenferry.worker.group import Group
-from tokenferry.worker.launch import Launch
 from tokenferry.worker.notices import describe_model, say
+from tokenferry.worker.processes import Child, free_port, open_child
+from tokenferry.worker.processes.group import Group
+from tokenferry.worker.processes.launch import Launch
 from tokenferry.worker.settings import EngineSettings
-from tokenferry.worker.station import Station
 
 _FIRST_DELAY: Final = 1.0
 _LONGEST_DELAY: Final = 60.0
@@ -45,13 +45,13 @@ class _Broken(Exception):
     """The engine failed. The message says how, for the host's owner only."""
 
 
-class _Visit:
+class _Ticket:
     def __init__(self) -> None:
         self.called = trio.Event()
         self.engine: Engine | None = None  # still None when called, if the start failed
 
 
-class Supervisor(Station):
+class Supervisor(EngineMonitor):
     def __init__(self, id: int, settings: EngineSettings, launch: Launch, group: Group) -> None:
         super().__init__(id, Address(False, "127.0.0.1", 0, ""), settings)
         self.launch = launch
@@ -61,8 +61,8 @@ class Supervisor(Station):
         self.problem = ""
         self._group = group
         self._changed = Wakeup()
-        self._waiting: list[_Visit] = []
-        self._inside: set[_Visit] = set()
+        self._waiting: list[_Ticket] = []
+        self._admitted: set[_Ticket] = set()
         self._admitting = False
         self._paused = False
         #: It is to start without a request: it is preloaded, or it has crashed.
@@ -86,22 +86,22 @@ class Supervisor(Station):
     async def use(self, name: str, *, slot: bool) -> AsyncIterator[tuple[Engine, Model]]:
         if name != self.launch.model or self._paused:
             raise Failure(Kind.DECLINED, f"the worker no longer shares {plain_name(name)!r}")
-        visit = _Visit()
+        ticket = _Ticket()
         try:
             with self._counted(name):
                 if trio.current_time() >= self._refusing_until:
-                    self._waiting.append(visit)
+                    self._waiting.append(ticket)
                     if self._admitting:
                         self._call_waiting(self._engine)
                     self._changed()
-                    await visit.called.wait()
-                if visit.engine is None:
+                    await ticket.called.wait()
+                if ticket.engine is None:
                     problem = "the model's engine did not start; the worker's owner can see why"
                     raise Failure(Kind.ENGINE_ERROR, problem)
                 stopped = self._stopped
                 try:
                     async with self._slots if slot else contextlib.nullcontext():
-                        yield visit.engine, self._models[name]
+                        yield ticket.engine, self._models[name]
                 except (Failure, Unreachable) as error:
                     # Reported at once, the relay's next attempt would meet the same dead engine.
                     gone = (Kind.ENGINE_DIED, Kind.ENGINE_UNREACHABLE)
@@ -110,17 +110,17 @@ class Supervisor(Station):
                             await stopped.wait()
                     raise
         finally:
-            if visit in self._waiting:
-                self._waiting.remove(visit)
-            self._inside.discard(visit)
+            if ticket in self._waiting:
+                self._waiting.remove(ticket)
+            self._admitted.discard(ticket)
             self._last_used = trio.current_time()
             self._changed()
 
     def _call_waiting(self, engine: Engine | None) -> None:
-        for visit in self._waiting:
-            visit.engine = engine
-            visit.called.set()
-            self._inside.add(visit)
+        for ticket in self._waiting:
+            ticket.engine = engine
+            ticket.called.set()
+            self._admitted.add(ticket)
         self._waiting.clear()
 
     async def pause(self) -> None:
@@ -215,7 +215,7 @@ class Supervisor(Station):
             problem, now = await self._refresh(client), trio.current_time()
             if not problem:
                 answered = now
-            unused = 0 if self._inside else now - max(answered, self._last_used)
+            unused = 0 if self._admitted else now - max(answered, self._last_used)
             if unused > _FROZEN_SECONDS or now - answered > _FROZEN_BUSY_SECONDS:
                 raise _Broken(f"it stopped answering ({problem})")
 
@@ -262,12 +262,12 @@ class Supervisor(Station):
             self._admitting = not self._group.rivals or now < turn_ends
             if self._admitting:
                 self._call_waiting(self._engine)
-            if self._group.rivals and self._inside:
+            if self._group.rivals and self._admitted:
                 deadline = turn_ends if self._admitting else math.inf
             elif self._group.rivals:
                 if now >= (deadline := min(turn_ends, self._last_used + _LINGER_SECONDS)):
                     return room
-            elif not self._inside and self.launch.idle_timeout:
+            elif not self._admitted and self.launch.idle_timeout:
                 deadline = self._last_used + self.launch.idle_timeout
                 if now >= deadline:
                     return f"unused for {self.launch.idle_timeout:g} s"

@@ -1,6 +1,0 @@
-"""Engine processes that never outlive the worker."""
-
-from tokenferry.worker.children.child import Child, open_child
-from tokenferry.worker.children.ports import free_port
-
-__all__ = ["Child", "free_port", "open_child"]

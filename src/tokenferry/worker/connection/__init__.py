@@ -1,0 +1,1 @@
+"""Reaching the relay, and the worker's end of the link."""

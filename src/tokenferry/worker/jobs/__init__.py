@@ -1,0 +1,1 @@
+"""Serving one request: from the link to an engine, and its answer back."""
