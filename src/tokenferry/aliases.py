@@ -54,6 +54,7 @@ ALIASES: Final = {
     "relay.usage.books": "relay.usage.recorder Books=UsageRecorder",
     "relay.worker_link": "relay.workers.link",
     "worker.children": "worker.processes",
+    "worker.children.ports": "worker.processes.child",
     "worker.dial": "worker.connection.dial",
     "worker.engines.base": "worker.engines.base pipeline.prepare remove=withhold",
     "worker.engines.spelling": "pipeline.spelling",

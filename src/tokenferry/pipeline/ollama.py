@@ -3,6 +3,8 @@
 import re
 from typing import Any, Final
 
+from msgspec import Struct
+
 from tokenferry.dialects import anthropic, ollama, openai, responses
 from tokenferry.dialects.dialect import Dialect
 from tokenferry.pipeline.form import no_thinking
@@ -35,6 +37,29 @@ _HOST_OPTIONS: Final = frozenset(
 _REFUSED: Final = ("template", "width", "height", "steps")
 _SECONDS: Final = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _DURATION: Final = re.compile(r"(\d{1,9}(?:\.\d{1,9})?)(ns|us|ms|s|m|h)")
+
+
+class Details(Struct):
+    family: str | None = None
+    parameter_size: str | None = None
+    quantization_level: str | None = None
+
+
+class Tag(Struct):
+    """A model in `/api/tags` or `/api/ps`."""
+
+    name: str
+    digest: str = ""
+    size: int = 0
+    details: Details | None = None
+    capabilities: list[str] | None = None
+    context_length: int | None = None
+    remote_host: str | None = None
+
+
+def abilities_of(capabilities: list[str] | None) -> frozenset[str]:
+    """A model that has not said is taken to be able to do everything."""
+    return frozenset[str]().union(*(ABILITIES.get(c, ()) for c in capabilities or ABILITIES))
 
 
 def native_route(incoming: Incoming) -> list[Dialect]:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 from tokenferry.turn.models import Model
 
@@ -39,7 +39,7 @@ class Engine:
     """Its slots are shared by its models, except those that have slots of their own."""
 
     def __init__(
-        self, handle: Any, *, now: float, trusted: bool = True, remote: bool = False
+        self, handle: object, *, now: float, trusted: bool = True, remote: bool = False
     ) -> None:
         self.id = next(_ids)
         #: The caller's own object for this engine.

@@ -1,7 +1,7 @@
 """Requests as the scheduler sees them."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tokenferry.scheduler.engines import Seat
 
@@ -37,7 +37,7 @@ class Ticket:
         demand: Demand,
         caller: str,
         *,
-        handle: Any = None,
+        handle: object = None,
         priority: float = 0,
         tokens: int = 0,
         max_tokens: int | None = None,

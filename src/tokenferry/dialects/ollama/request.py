@@ -9,11 +9,10 @@ from tokenferry.dialects.openai.chat_request import (
     read_role,
     read_tools,
 )
-from tokenferry.dialects.openai.common import SAMPLING
+from tokenferry.dialects.openai.common import SAMPLING, Sampling
 from tokenferry.dialects.unknown import as_text
 from tokenferry.dialects.wire import (
     LooseTokenLimit,
-    Stops,
     arguments_text,
     left_to_the_engine,
     loosely_shaped,
@@ -59,22 +58,8 @@ _OWNERS: Final = {"thinking": "assistant", "tool_calls": "assistant", "tool_name
 _CHECKED: Final = ("model", "stream", "options", "messages", "prompt")
 
 
-class _Options(Struct):
+class _Options(Sampling, kw_only=True):
     num_predict: LooseTokenLimit | None = None
-    stop: str | Stops | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    typical_p: float | None = None
-    seed: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repeat_penalty: float | None = None
-    repeat_last_n: int | None = None
-    mirostat: int | None = None
-    mirostat_tau: float | None = None
-    mirostat_eta: float | None = None
 
 
 class _Common(Struct, kw_only=True):

@@ -89,18 +89,10 @@ class _ResponseFormat(Struct):
     schema: Json | None = None  # llama.cpp's spelling
 
 
-class Generation(Struct, kw_only=True):
-    """The fields that chat and text completions have in common."""
+class Sampling(Struct, kw_only=True):
+    """llama.cpp's settings, which Ollama has in `options`."""
 
-    model: str = ""
-    stream: bool | None = None
-    stream_options: _StreamOptions | None = None
-    max_tokens: LooseTokenLimit | None = None
-    max_completion_tokens: LooseTokenLimit | None = None
-    n_predict: LooseTokenLimit | None = None
-    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
     stop: str | Stops | None = None
-    response_format: Any = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -110,11 +102,24 @@ class Generation(Struct, kw_only=True):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repeat_penalty: float | None = None
-    repetition_penalty: float | None = None
     repeat_last_n: int | None = None
     mirostat: int | None = None
     mirostat_tau: float | None = None
     mirostat_eta: float | None = None
+
+
+class Generation(Sampling, kw_only=True):
+    """The fields that chat and text completions have in common."""
+
+    model: str = ""
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    max_tokens: LooseTokenLimit | None = None
+    max_completion_tokens: LooseTokenLimit | None = None
+    n_predict: LooseTokenLimit | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
+    response_format: Any = None
+    repetition_penalty: float | None = None
 
 
 def read_generation(fields: Generation) -> Request:

@@ -98,9 +98,8 @@ class EngineHandle(Struct):
 
 
 def handle_of(engine: Engine) -> EngineHandle:
-    """The scheduler's handles are untyped, so only this module reads or sets them."""
-    handle: EngineHandle = engine.handle
-    return handle
+    assert isinstance(engine.handle, EngineHandle)
+    return engine.handle
 
 
 def _bounded(offers: list[EngineOffer]) -> list[EngineOffer]:
@@ -184,6 +183,7 @@ class Fleet:
     @staticmethod
     def _wake(granted: list[Ticket]) -> None:
         for ticket in granted:
+            assert callable(ticket.handle)
             ticket.handle()
 
     def seats(self, model_key: str) -> Iterable[Seat]:

@@ -1,21 +1,17 @@
 """An engine or a hosted API that speaks Anthropic's Messages."""
 
 import re
-from collections.abc import Iterable
 from typing import Final
 
 from msgspec import Struct
 
 from tokenferry.dialects import anthropic
-from tokenferry.dialects.dialect import Dialect
-from tokenferry.pipeline.prepare import Incoming
 from tokenferry.turn.models import FILES, PREFILL, THINKING, TOOLS, VISION, Model
 from tokenferry.worker.engines.base import Discovery, Engine
 
 _ABILITIES: Final = frozenset(
     {"generate", "count", FILES, TOOLS, VISION, THINKING, PREFILL, anthropic.MESSAGES.name}
 )
-_SLOTS: Final = 4
 #: From 4.6 on, Claude refuses a closing assistant message. The model list does not say so.
 _NO_PREFILL: Final = re.compile(r"claude-[a-z]+-(4[-.][6-9](?!\d)|[5-9])", re.IGNORECASE)
 
@@ -40,6 +36,7 @@ def _model(entry: _ClaudeModel) -> Model:
 class Anthropic(Engine):
     kind = "anthropic"
     most_abilities = _ABILITIES
+    route_for = {"generate": anthropic.MESSAGES, "count": anthropic.COUNT}
 
     @staticmethod
     def key_headers(key: str | None) -> dict[str, str]:
@@ -52,8 +49,4 @@ class Anthropic(Engine):
             listed = _ClaudeModels([])
         if listed is None or not (claimed or any(entry.type == "model" for entry in listed.data)):
             return None
-        return Discovery(_SLOTS, list(map(_model, listed.data)))
-
-    def routes(self, incoming: Incoming) -> Iterable[Dialect]:
-        routes = {"generate": [anthropic.MESSAGES], "count": [anthropic.COUNT]}
-        return routes.get(incoming.request.operation, []) if incoming.request.prompt is None else []
+        return Discovery(self.default_slots, list(map(_model, listed.data)))

@@ -5,11 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import ClassVar, Final
 
+import trio
 from msgspec import Struct
 
 from tokenferry.dialects.dialect import Dialect
-from tokenferry.pipeline.form import Form
-from tokenferry.pipeline.lessons import Lessons
+from tokenferry.pipeline.form import Form, Lessons
 from tokenferry.pipeline.limits import fitted_limit
 from tokenferry.pipeline.prepare import Incoming, Outgoing, choose_route, prepare, withhold
 from tokenferry.turn.models import Model, matches
@@ -43,6 +43,9 @@ class Engine(ABC):
     known_form: ClassVar[Form] = {}
     #: What a model of this kind can do at best.
     most_abilities: ClassVar[frozenset[str]]
+    #: By operation, for a kind that has no choice of route and takes no text prompt.
+    route_for: ClassVar[dict[str, Dialect]] = {}
+    default_slots: ClassVar[int] = 4
 
     def __init__(self, endpoint: Endpoint, settings: EngineSettings) -> None:
         self.endpoint = endpoint
@@ -59,9 +62,13 @@ class Engine(ABC):
     async def discover(self) -> Discovery | None:
         """What it offers now, or None if what answers is not this kind. May raise `Unreachable`."""
 
-    @abstractmethod
     def routes(self, incoming: Incoming) -> Iterable[Dialect]:
         """The dialects in which it could be given a request, best first."""
+        route = self.route_for.get(incoming.request.operation)
+        return [route] if route and incoming.request.prompt is None else []
+
+    def form_for(self, model: str) -> Form:
+        return {**self.known_form, **self.lessons.recall(model, trio.current_time())}
 
     def adjust(self, body: Json, request: Request, dialect: Dialect) -> None:  # noqa: B027
         """Apply its quirks to a body, and remove what would claim its host's resources."""

@@ -1,13 +1,10 @@
 """An engine or a hosted API that speaks Gemini."""
 
-from collections.abc import Iterable
 from typing import Final
 
 from msgspec import Struct
 
 from tokenferry.dialects import gemini
-from tokenferry.dialects.dialect import Dialect
-from tokenferry.pipeline.prepare import Incoming
 from tokenferry.turn.models import FILES, LOGPROBS, PREFILL, THINKING, TOOLS, VISION, Model
 from tokenferry.worker.engines.base import Discovery, Engine
 
@@ -16,7 +13,6 @@ _ABILITIES: Final = {
     "countTokens": ("count",),
     "embedContent": ("embed", gemini.BATCH_EMBED.name),
 }
-_SLOTS: Final = 4
 
 
 class _GeminiModel(Struct, rename="camel"):
@@ -43,6 +39,7 @@ def _model(entry: _GeminiModel) -> Model:
 class Gemini(Engine):
     kind = "gemini"
     most_abilities = _model(_GeminiModel("")).abilities
+    route_for = {"generate": gemini.GENERATE, "count": gemini.COUNT, "embed": gemini.BATCH_EMBED}
 
     @staticmethod
     def key_headers(key: str | None) -> dict[str, str]:
@@ -55,12 +52,4 @@ class Gemini(Engine):
             listed = _GeminiModels([])
         if listed is None:
             return None
-        return Discovery(_SLOTS, [m for m in map(_model, listed.models) if m.abilities])
-
-    def routes(self, incoming: Incoming) -> Iterable[Dialect]:
-        routes = {
-            "generate": [gemini.GENERATE],
-            "count": [gemini.COUNT],
-            "embed": [gemini.BATCH_EMBED],
-        }
-        return routes.get(incoming.request.operation, []) if incoming.request.prompt is None else []
+        return Discovery(self.default_slots, [m for m in map(_model, listed.models) if m.abilities])

@@ -1,10 +1,8 @@
 """Ollama's MLX runner and the built-in one. They take text with the template applied."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
 from tokenferry.dialects import mlx
-from tokenferry.dialects.dialect import Dialect
 from tokenferry.pipeline.prepare import Incoming, Outgoing, leave_native
 from tokenferry.turn.attachments import leave_out
 from tokenferry.turn.failure import Failure, Kind, uncarried
@@ -45,9 +43,6 @@ class MlxRunner(Engine):
             return mlx.load_template(Path(path).expanduser())
         except (OSError, ValueError) as error:
             raise Unreachable(f"--chat-template cannot be used: {error}") from None
-
-    def routes(self, incoming: Incoming) -> Iterable[Dialect]:
-        return []
 
     def prepare(self, incoming: Incoming) -> Outgoing:
         request = incoming.request

@@ -9,15 +9,7 @@ from tokenferry.dialects.dialect import Dialect
 from tokenferry.pipeline import form
 from tokenferry.turn.models import LOGPROBS, PREFILL, VISION
 from tokenferry.turn.request import Json, Request
-from tokenferry.worker.engines.base import Discovery
-from tokenferry.worker.engines.openai import (
-    ASSUMED,
-    EMBEDDING,
-    RERANKING,
-    Entry,
-    OpenAiCompatible,
-    name_ignored,
-)
+from tokenferry.worker.engines.openai import WRITING, Entry, OpenAiCompatible, name_ignored
 
 
 class _BareList(Struct, forbid_unknown_fields=True):
@@ -31,29 +23,21 @@ class _Health(Struct):
 
 class MlxLm(OpenAiCompatible):
     kind = "mlx-lm"
-    most_abilities = ASSUMED - EMBEDDING - RERANKING - {PREFILL, LOGPROBS, VISION}
+    most_abilities = WRITING - {PREFILL, LOGPROBS, VISION}
     known_form = {form.respell("repeat_penalty"): 1}
     chat_routes = (openai.CHAT,)
-    _recognised = False
 
-    async def discover(self) -> Discovery | None:
-        if not (self._recognised or self.settings.kind == self.kind):
-            # No other engine answers with a list when it is asked about a model that it lacks.
-            listed = await self.endpoint.ask_if_there("/v1/models/no/such", _BareList)
-            healthy = await self.endpoint.ask_if_there("/health", _Health)
-            if listed is None or healthy is None:
-                return None
-        self._recognised = True
-        return await super().discover()
+    async def recognise(self) -> bool:
+        # No other engine answers with a list when it is asked about a model that it lacks.
+        listed = await self.endpoint.ask_if_there("/v1/models/no/such", _BareList)
+        return bool(listed and await self.endpoint.ask_if_there("/health", _Health))
 
     def public_name(self, name: str) -> str:
         """It names a model in a folder by that folder's path on its owner's disk."""
         path = PurePosixPath(name)
         if not path.is_absolute():
             return name
-        cached = (
-            part for part in path.parts if part.startswith("models--")
-        )  # Hugging Face's cache
+        cached = (part for part in path.parts if part.startswith("models--"))  # Hugging Face's
         return next(cached, path.name).removeprefix("models--").replace("--", "/")
 
     def adjust(self, body: Json, request: Request, dialect: Dialect) -> None:

@@ -39,23 +39,8 @@ class _Version(Struct):
     version: str
 
 
-class _Details(Struct):
-    family: str | None = None
-    parameter_size: str | None = None
-    quantization_level: str | None = None
-
-
-class _Tag(Struct):
-    name: str
-    digest: str = ""
-    size: int = 0
-    details: _Details | None = None
-    context_length: int | None = None
-    remote_host: str | None = None
-
-
 class _Tags(Struct):
-    models: list[_Tag] | None
+    models: list[asking.Tag] | None
 
 
 class _Shown(Struct):
@@ -92,7 +77,7 @@ def _number_in(variable: str) -> int | None:
 class Ollama(Engine):
     kind = "ollama"
     renders_prompts = takes_any_limit = True
-    most_abilities = frozenset({"describe"}).union(*asking.ABILITIES.values())
+    most_abilities = asking.abilities_of(None) | {"describe"}
 
     def __init__(self, endpoint: Endpoint, settings: EngineSettings) -> None:
         super().__init__(endpoint, settings)
@@ -135,7 +120,7 @@ class Ollama(Engine):
     def _is_from(self, release: tuple[int, ...]) -> bool:
         return self._version is None or self._version >= release
 
-    async def _show(self, entry: _Tag) -> _Shown:
+    async def _show(self, entry: asking.Tag) -> _Shown:
         shown = self._shown.get((entry.name, entry.digest))
         shown = shown or await self.endpoint.ask("/api/show", _Shown, {"model": entry.name})
         return shown or _Shown()
@@ -159,19 +144,18 @@ class Ollama(Engine):
         if before - loaded and loaded - before:
             self._rivals |= dict.fromkeys(before ^ loaded, trio.current_time() + _RIVALRY_SECONDS)
 
-    def _model(self, entry: _Tag, parallel: int, *, loaded: bool) -> Model:
-        details, shown = entry.details or _Details(), self._shown[entry.name, entry.digest]
+    def _model(self, entry: asking.Tag, parallel: int, *, loaded: bool) -> Model:
+        details, shown = entry.details or asking.Details(), self._shown[entry.name, entry.digest]
         context = (
             self.settings.context
             or self._contexts.get(entry.name)
             or shown.own_context
             or self._default_context
         )
-        capabilities = shown.capabilities or asking.ABILITIES
         takes_turns = trio.current_time() < self._rivals.get(entry.name, -float("inf"))
         return Model(
             entry.name,
-            frozenset({"describe"}).union(*(asking.ABILITIES.get(c, ()) for c in capabilities)),
+            asking.abilities_of(shown.capabilities) | {"describe"},
             context=min(context, shown.trained_context or context),
             loaded=loaded,
             size=entry.size,

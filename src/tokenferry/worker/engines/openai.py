@@ -32,7 +32,8 @@ GENERATING: Final = frozenset(
 )
 EMBEDDING: Final = frozenset({"embed", openai.EMBEDDINGS.name})
 RERANKING: Final = frozenset({"rerank", openai.RERANK.name})
-ASSUMED: Final = GENERATING | EMBEDDING | RERANKING | {TOOLS, VISION, THINKING}
+WRITING: Final = GENERATING | {TOOLS, VISION, THINKING}
+ASSUMED: Final = WRITING | EMBEDDING | RERANKING
 #: Fields of the local engines that load things, jump queues or pin resources.
 _HOST_OPTIONS: Final = (
     "lora lora_path lora_request id_slot ttl keep_alive draft_model priority options n_cmpl"
@@ -88,7 +89,6 @@ _EITHER_LIST: Final[Any] = _Entries | list[Entry]  # Together's is a bare array
 class OpenAiCompatible(Engine):
     kind = "openai"
     most_abilities = ASSUMED | {FILES}
-    default_slots: ClassVar[int] = 4
     #: Where the first is missing the next is tried, which finds a model's dialect by itself.
     chat_routes: ClassVar[tuple[Dialect, ...]] = (
         openai.CHAT,
@@ -97,6 +97,7 @@ class OpenAiCompatible(Engine):
     )
     #: It is vLLM or SGLang, whatever `--kind` says. They continue a prefill only when told to.
     _needs_continue_flag = False
+    _recognised = False
 
     async def entries(self) -> list[Entry] | None:
         # A URL such as …/v1beta/openai is itself the root. One that ends in /api has lost that.
@@ -114,7 +115,14 @@ class OpenAiCompatible(Engine):
         document = await self.endpoint.ask_if_there("/openapi.json", _OpenApi)
         return set(document.paths if document else ())
 
+    async def recognise(self) -> bool:
+        """Whether the engine is of this kind, for a kind that its model list does not give away."""
+        return True
+
     async def discover(self) -> Discovery | None:
+        if not (self._recognised or self.settings.kind == self.kind or await self.recognise()):
+            return None
+        self._recognised = True
         if (entries := await self.entries()) is None and not self.settings.extra_models:
             return None
         return Discovery(self.default_slots, list(map(self._model, entries or ())))

@@ -5,30 +5,17 @@ from tokenferry.dialects.dialect import Dialect
 from tokenferry.pipeline import form
 from tokenferry.turn.models import LOGPROBS, PREFILL
 from tokenferry.turn.request import Json, Request
-from tokenferry.worker.engines.base import Discovery
-from tokenferry.worker.engines.openai import (
-    ASSUMED,
-    EMBEDDING,
-    RERANKING,
-    OpenAiCompatible,
-    name_ignored,
-)
+from tokenferry.worker.engines.openai import WRITING, OpenAiCompatible, name_ignored
 
 
 class Transformers(OpenAiCompatible):
     kind = "transformers"
-    most_abilities = ASSUMED - EMBEDDING - RERANKING - {PREFILL, LOGPROBS}
+    most_abilities = WRITING - {PREFILL, LOGPROBS}
     known_form = {form.respell("repeat_penalty"): 1, form.GENERATION_CONFIG: 1, form.FIND_STOPS: 1}
     chat_routes = (openai.CHAT,)
-    _recognised = False
 
-    async def discover(self) -> Discovery | None:
-        if not (self._recognised or self.settings.kind == self.kind):
-            paths = await self.documented_paths()
-            if not {"/load_model", "/reset", "/v1/responses"} <= paths:
-                return None
-        self._recognised = True
-        return await super().discover()
+    async def recognise(self) -> bool:
+        return {"/load_model", "/reset", "/v1/responses"} <= await self.documented_paths()
 
     def adjust(self, body: Json, request: Request, dialect: Dialect) -> None:
         super().adjust(body, request, dialect)

@@ -31,7 +31,7 @@ class Asking:
         self._model = model
         self._max_tokens = max_tokens
         self._read = read
-        self._form = {**engine.known_form, **engine.lessons.recall(model.name, trio.current_time())}
+        self._form = dict(engine.form_for(model.name))
         self._to_remember: dict[str, int] = {}
         #: The fingerprint of each call that has been made.
         self._tried: set[int] = set()

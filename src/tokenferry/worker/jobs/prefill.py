@@ -4,8 +4,6 @@ Many close the turn and answer afresh, which a client would see as repeated text
 when it is first asked to continue, because a probe at start-up would load every model in turn.
 """
 
-import trio
-
 from tokenferry.dialects import openai
 from tokenferry.dialects.engine_errors import read_error_body
 from tokenferry.dialects.openai import chat_request
@@ -14,12 +12,7 @@ from tokenferry.pipeline.prepare import Incoming
 from tokenferry.turn.events import TextDelta
 from tokenferry.turn.failure import Failure, Fault
 from tokenferry.turn.request import Message, Request, Text
-from tokenferry.worker.engines.base import (
-    PROBE_PREFILL,
-    PROBE_QUESTION,
-    PROBE_SECONDS,
-    Engine,
-)
+from tokenferry.worker.engines.base import PROBE_PREFILL, PROBE_QUESTION, PROBE_SECONDS, Engine
 from tokenferry.worker.engines.monitor import EngineMonitor
 
 
@@ -47,13 +40,11 @@ async def _probe(engine: Engine, model: str) -> bool:
     if engine.renders_prompts:
         return (await engine.rendered_prompt(request) or "").endswith(PROBE_PREFILL)
     # A new turn might also go on with "over", but would not start with a space.
-    form = {**engine.known_form, **engine.lessons.recall(model, trio.current_time())}
-    outgoing = engine.prepare(
-        Incoming(openai.CHAT, chat_request.write(request), request, form=form)
-    )
-    status, body = await engine.endpoint.call(outgoing.path, dumps(outgoing.body), PROBE_SECONDS)
+    body = chat_request.write(request)
+    outgoing = engine.prepare(Incoming(openai.CHAT, body, request, form=engine.form_for(model)))
+    status, said = await engine.endpoint.call(outgoing.path, dumps(outgoing.body), PROBE_SECONDS)
     if status != 200:
-        raise read_error_body(status, body)
-    outgoing.reader.feed(body)
+        raise read_error_body(status, said)
+    outgoing.reader.feed(said)
     texts = (event.text for event in outgoing.reader.events if isinstance(event, TextDelta))
     return "".join(texts).startswith(" over")

@@ -1,6 +1,5 @@
 """Engine processes that never outlive the worker."""
 
-from tokenferry.worker.processes.child import Child, open_child
-from tokenferry.worker.processes.ports import free_port
+from tokenferry.worker.processes.child import Child, free_port, open_child
 
 __all__ = ["Child", "free_port", "open_child"]

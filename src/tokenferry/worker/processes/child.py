@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -15,6 +16,12 @@ from tokenferry.worker.processes.tail import Tail
 
 #: How long output may stay open after the keeper has gone, held by a process that escaped it.
 _LAST_WORDS: Final = 1.0
+
+
+def free_port() -> int:
+    """A loopback port that is free now. Engines take a number, so it cannot be held for them."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 class Child:

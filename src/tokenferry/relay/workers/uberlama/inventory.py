@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct, structs
 
 from tokenferry.link.frames import MAX_MODELS, ProtocolError
-from tokenferry.pipeline.ollama import ABILITIES, COMPATIBLE
+from tokenferry.pipeline.ollama import COMPATIBLE, Details, Tag, abilities_of
 from tokenferry.turn.models import LOGPROBS, PREFILL, Model, accepts
 
 #: These need an engine that can be probed, or its `/v1` routes.
@@ -14,25 +14,12 @@ _OUT_OF_REACH: Final = {PREFILL, LOGPROBS, *(accepts(dialect.name) for dialect i
 T = TypeVar("T")
 
 
-class _Details(Struct):
-    family: str = ""
-    parameter_size: str = ""
-    quantization_level: str = ""
-
-
-class _Described(Struct, kw_only=True):
+class _Described(Struct):
     capabilities: list[str] | None = None
 
 
-class _Tag(_Described):
-    name: str
-    size: int = 0
-    details: _Details | None = None
-    remote_host: str | None = None
-
-
 class _Tags(Struct):
-    models: Annotated[list[_Tag], Meta(max_length=MAX_MODELS)] | None
+    models: Annotated[list[Tag], Meta(max_length=MAX_MODELS)] | None
 
 
 def decoded(text: bytes | str, shape: type[T], what: str) -> T:
@@ -42,22 +29,16 @@ def decoded(text: bytes | str, shape: type[T], what: str) -> T:
         raise ProtocolError(f"a malformed {what}") from None
 
 
-def _abilities(capabilities: list[str] | None) -> frozenset[str]:
-    """A model that has not said is taken to be able to do everything."""
-    given = (ABILITIES.get(capability, ()) for capability in capabilities or ABILITIES)
-    return frozenset[str]().union(*given) - _OUT_OF_REACH
-
-
-def _model(tag: _Tag) -> Model | None:
+def _model(tag: Tag) -> Model | None:
     """None if the link would not let a worker offer it either."""
-    details = tag.details or _Details()
+    details = tag.details or Details()
     fields = {
         "name": tag.name,
-        "abilities": _abilities(tag.capabilities),
+        "abilities": abilities_of(tag.capabilities) - _OUT_OF_REACH,
         "size": tag.size,
-        "family": details.family,
-        "parameters": details.parameter_size,
-        "quantization": details.quantization_level,
+        "family": details.family or "",
+        "parameters": details.parameter_size or "",
+        "quantization": details.quantization_level or "",
     }
     try:
         return msgspec.convert(fields, Model)
@@ -82,6 +63,6 @@ class Inventory:
         self.smallest = min(self.models.values(), key=lambda model: model.size).name
 
     def learn(self, name: str, description: bytes) -> None:
-        abilities = _abilities(decoded(description, _Described, "description").capabilities)
-        self.models[name] = structs.replace(self.models[name], abilities=abilities)
+        abilities = abilities_of(decoded(description, _Described, "description").capabilities)
+        self.models[name] = structs.replace(self.models[name], abilities=abilities - _OUT_OF_REACH)
         self.described.add(name)
