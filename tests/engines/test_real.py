@@ -212,15 +212,17 @@ def test_nor_is_a_text_prompt_or_an_embeddings_input_cut(sites, engine):
     with pytest.raises(openai.BadRequestError, match="prompt is too long"):
         sdk.completions.create(model="smol", prompt=TOO_LONG, max_tokens=1)
     with pytest.raises(openai.BadRequestError, match="prompt is too long") as caught:
-        sdk.embeddings.create(model="minilm", input=TOO_LONG)
+        sdk.embeddings.create(model="minilm", input=["a", TOO_LONG], extra_body={"truncate": False})
+    assert caught.value.param == "input[1]"
     assert "--context" not in str(caught.value)  # the model itself can take no more
 
 
 def test_context_sets_ollamas_window_and_its_own_clients_keep_its_cutting(shared, ollama_engine):
     site = Site(shared, ollama_engine, context=256, models=["smol"])
-    options = {"num_predict": 1, "num_ctx": 8192}
-    reply = ollama_sdk(site.url).generate("smol", "word " * 400, options=options)
-    assert reply.prompt_eval_count <= 256
+    sdk, options = ollama_sdk(site.url), {"num_predict": 1}
+    assert sdk.generate("smol", "word " * 400, options=options).prompt_eval_count <= 256
+    with pytest.raises(ollama.ResponseError, match="--context"):  # it expects all to be read
+        sdk.generate("smol", "word " * 400, options=options | {"num_ctx": 8192})
     loaded = {m.model: m.context_length for m in ollama_sdk(ollama_engine.url).ps().models}
     assert loaded["smol:latest"] == site.offers[0].models[0].context == 256
     with pytest.raises(openai.BadRequestError, match="256 tokens"):

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tests.parity.cases.kit import HUGE, OMIT, PIXEL, TOO_LONG
+from tests.parity.cases.kit import HUGE, OMIT, PIXEL, TOO_LONG, user
 from tests.parity.comparing import brief, fields
 from tests.parity.engines import CONTEXT
 from tests.parity.trial import Trial
@@ -30,6 +30,12 @@ def guards(trial: Trial) -> None:
         trial.refusal = "does not support images"
     if _ollamas_v1(trial) and _holds(trial, TOO_LONG):
         trial.refusal = "prompt is too long"
+    ignored = {"llamacpp": ("suffix", "dimensions"), "mlx": ("continue_final_message",)}
+    if trial.sent.keys() & ignored.get(trial.engine, ()):
+        trial.refusal = "cannot be honoured"
+    asks = {CHAT: "messages", TEXT: "prompt", RESPONSES: "input"}.get(trial.path)
+    if asks and trial.sent.get(asks) in (None, []):
+        trial.refusal = asks
 
 
 def host(trial: Trial) -> None:
@@ -51,7 +57,21 @@ def host(trial: Trial) -> None:
                 trial.expected[path] = min(trained, CONTEXT)
 
 
-def developer(trial: Trial) -> None:
+def _joined(content: object, failed: object = False) -> object:
+    """Anthropic's text blocks as one text."""
+    if isinstance(content, list) and all(block["type"] == "text" for block in content):
+        return "Error: " * bool(failed) + "\n\n".join(block["text"] for block in content)
+    if isinstance(content, list):
+        return [
+            block | {"content": _joined(block["content"], block.get("is_error")), "is_error": False}
+            if block["type"] == "tool_result"
+            else block
+            for block in content
+        ]
+    return content
+
+
+def roles(trial: Trial) -> None:
     key = "input" if trial.path == RESPONSES else "messages"
     if _holds(trial, "'role': 'developer'"):
         turns = [
@@ -59,42 +79,75 @@ def developer(trial: Trial) -> None:
             for turn in trial.asked[key]
         ]
         trial.ask_instead(**{key: turns})
+    on_own_route = trial.engine == "llamacpp" and "stop_sequences" in trial.sent
+    if trial.path == MESSAGES and not on_own_route:
+        turns = [turn | {"content": _joined(turn["content"])} for turn in trial.sent[key]]
+        systems = [turn["content"] for turn in turns if turn["role"] == "system"]
+        system = _joined(trial.sent.get("system")) or "".join(systems) or OMIT
+        trial.ask_instead(system=system, messages=[t for t in turns if t["role"] != "system"])
 
 
 def honoured(trial: Trial) -> None:
-    if not _ollamas_v1(trial):
+    if trial.refusal:
         return
-    if limit := trial.sent.get("max_completion_tokens"):
+    sent, choice = trial.sent, trial.sent.get("tool_choice", "auto")
+    if choice == "none" and trial.engine in ("ollama", "llamacpp"):
+        trial.ask_instead(tools=OMIT, tool_choice=OMIT)
+    if _ollamas_v1(trial):
+        _honoured_on_ollama(trial)
+    if trial.path == RESPONSES and trial.engine in ("ollama", "llamacpp"):
+        if "top_logprobs" in sent:
+            trial.ask_instead(include=OMIT, top_logprobs=OMIT)
+            chat = _as_chat(trial, logprobs=True, top_logprobs=sent["top_logprobs"])
+            tokens = chat["logprobs"]["content"]
+            trial.expected |= fields({"output": [{"content": [{"logprobs": tokens}]}]})
+        if trial.engine == "llamacpp" and (shape := sent.get("text", {}).get("format")):
+            named = {"json_schema": shape} if "schema" in shape else {}
+            chat = _as_chat(trial, response_format={"type": shape["type"], **named})
+            for path in trial.expected.keys() & {"output.0.content.0.text", "deltas.output_text"}:
+                trial.expected[path] = chat["message"]["content"]
+
+
+def _as_chat(trial: Trial, **more: object) -> dict:
+    """The engine's own choice for a Responses request with one question, on its chat route."""
+    sent = trial.sent
+    body = {"model": sent["model"], "messages": [user(sent["input"])], "temperature": 0, **more}
+    answer = trial.site.direct(CHAT, body | {"max_tokens": sent["max_output_tokens"]})
+    return answer.body["choices"][0]
+
+
+def _honoured_on_ollama(trial: Trial) -> None:
+    sent = trial.sent
+    if limit := sent.get("max_completion_tokens"):
         trial.ask_instead(max_tokens=limit)
-    if trial.sent.get("response_format", {"type": "text"}) not in (None, {"type": "text"}):
+    if sent.get("max_tokens") == 0:  # which Ollama takes for no limit
+        trial.ask_instead(max_tokens=1)
+    if sent.get("stop") == "":  # which ends its answer at once
+        trial.ask_instead(stop=OMIT)
+    if _holds(trial, "reasoning_content"):
+        turns = [turn | {"reasoning": turn.get("reasoning_content")} for turn in sent["messages"]]
+        trial.ask_instead(messages=turns)
+    if _holds(trial, "summary_text"):
+        items = [
+            item | {"encrypted_content": item["summary"][0]["text"]} if "summary" in item else item
+            for item in sent["input"]
+        ]
+        trial.ask_instead(input=items)
+    if sent.get("response_format", {"type": "text"}) not in (None, {"type": "text"}):
         trial.ask_instead(reasoning_effort="none")  # or a format waits for a thought to end
-    if trial.sent.get("text") == {"format": {"type": "json_object"}}:
+    if sent.get("text") == {"format": {"type": "json_object"}}:
         any_object = {"type": "json_schema", "name": "any", "schema": {"type": "object"}}
         trial.ask_instead(text={"format": any_object})
         kept = {key: each for key, each in trial.expected.items() if not key.startswith("text.")}
         trial.expected = kept | {"text.format.type": "json_object"}
-    choice = trial.sent.get("tool_choice", "auto")
-    if choice == "none":
-        trial.ask_instead(tools=OMIT, tool_choice=OMIT)
-    elif choice != "auto":
+    if trial.path == RESPONSES and "parallel_tool_calls" in sent:
+        trial.expected["parallel_tool_calls"] = sent["parallel_tool_calls"]
+    if sent.get("tool_choice", "auto") not in ("auto", "none"):
         # The call is forced through a schema, so the prompt and the counts are not Ollama's own.
         # The tool's name, its arguments and the ending must still be those of an unforced call.
         for path in filter(re.compile(r"usage\.\w+_tokens").fullmatch, trial.expected):
             if trial.got.get(path):
                 trial.expected[path] = trial.got[path]
-    if trial.sent.get("max_tokens") == 0 and trial.path == CHAT:
-        _nothing_is_written(
-            trial, "delta.content" if trial.sent.get("stream") else "message.content"
-        )
-
-
-def _nothing_is_written(trial: Trial, text: str) -> None:
-    trial.expected |= {
-        f"choices.0.{text}": "",
-        "choices.0.finish_reason": "length",
-        "usage.completion_tokens": 0,
-        "usage.total_tokens": trial.expected.get("usage.prompt_tokens"),
-    }
 
 
 def fitted(trial: Trial) -> None:
@@ -111,6 +164,10 @@ def refusal(trial: Trial) -> None:
         if not trial.relayed.refused:
             dropped = dict.fromkeys(trial.relayed.dropped, OMIT)
             trial.ask_instead(**dropped | (trial.case.plainly or {}))
+        if trial.direct.refused and trial.sent.get("stream") and not trial.relayed.refused:
+            trial.ask_instead(stream=False, stream_options=OMIT)
+            whole = trial.expected | {"object": "chat.completion.chunk"}
+            trial.expected = {p.replace(".message.", ".delta."): v for p, v in whole.items()}
         if trial.direct.refused:
             trial.refusal = "."
             trial.require(trial.relayed.refused, f"the engine refused: {said}")
@@ -120,8 +177,12 @@ def refusal(trial: Trial) -> None:
     # A Responses stream tells of a long prompt in `response.failed`, which Codex looks for.
     failed = trial.got.get("last_event") == "response.failed" and _holds(trial, TOO_LONG)
     message = trial.got.get("error" if trial.path.startswith("/api/") else "error.message")
+    broke = trial.refusal == "." and not 400 <= trial.direct.status < 500 and ours.status == 502
+    if broke:  # or every later case would pass
+        plain = {"model": trial.sent["model"], "messages": [user("Hi")], "max_tokens": 1}
+        trial.require(not trial.site.direct(CHAT, plain).refused, "the engine answers no more")
     trial.require(
-        (ours.status in (400, 413, 422) or failed)
+        (ours.status in (400, 413, 422) or failed or broke)
         and (trial.path != MESSAGES or trial.got.get("type") == "error")
         and re.search(trial.refusal, message or ""),
         f"expected a 400 that matches {trial.refusal!r}, got {shown}",
@@ -140,22 +201,33 @@ def raw_text(trial: Trial) -> None:
     options = {name: body[name] for name in same if name in body}
     options["num_predict"] = body.get("max_tokens", -1)
     raw = {"model": body["model"], "prompt": body["prompt"], "raw": True, "stream": False}
-    raw |= {"logprobs": bool(body.get("logprobs")), "top_logprobs": body.get("logprobs") or 0}
-    if body.get("max_tokens") == 0:  # which Ollama takes for no limit
-        options["num_predict"] = 1
+    if (alternatives := body.get("logprobs")) is not None:
+        raw |= {"logprobs": True, "top_logprobs": alternatives}
     own = trial.site.direct("/api/generate", raw | {"options": options}).body
     read, written = own.get("prompt_eval_count", 0), own.get("eval_count", 0)
     choice = {"text": own["response"], "finish_reason": own["done_reason"]}
-    choice["logprobs"] = {"content": own.get("logprobs")}
+    tokens = own.get("logprobs", [])
+    choice["logprobs"] = {
+        "tokens": [token["token"] for token in tokens],
+        "token_logprobs": [token["logprob"] for token in tokens],
+        "top_logprobs": [
+            {x["token"]: x["logprob"] for x in t.get("top_logprobs", ())} for t in tokens
+        ],
+    }
     usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
     kept = {path: value for path, value in trial.expected.items() if ".logprobs" not in path}
     trial.expected = kept | fields({"choices": [choice], "usage": usage})
-    if body.get("max_tokens") == 0:
-        _nothing_is_written(trial, "text")
 
 
-def incomplete(trial: Trial) -> None:
-    if trial.path != RESPONSES or trial.refusal or trial.expected.get("status") != "completed":
+def endings(trial: Trial) -> None:
+    if trial.refusal:
+        return
+    if trial.expected.get("stop_sequence"):
+        trial.expected["stop_reason"] = "stop_sequence"
+    called = any(path.endswith(".function.name") for path in trial.expected)
+    if called and trial.expected.get("choices.0.finish_reason") == "stop":
+        trial.expected["choices.0.finish_reason"] = "tool_calls"
+    if trial.path != RESPONSES or trial.expected.get("status") != "completed":
         return
     if trial.expected.get("usage.output_tokens") == trial.sent.get("max_output_tokens"):
         last = max(re.findall(r"\boutput\.(\d+)\.", " ".join(trial.expected)), key=int, default=0)
@@ -170,16 +242,33 @@ def incomplete(trial: Trial) -> None:
 
 
 def prefill(trial: Trial) -> None:
-    if trial.engine != "llamacpp" or trial.refusal or trial.sent.get("stream"):
+    if trial.refusal or not isinstance(turns := trial.sent.get("messages"), list):
         return
-    last = (trial.sent.get("messages") or [{}])[-1]
-    if last.get("role") == "assistant":
+    if (last := (turns or [{}])[-1]).get("role") != "assistant":
+        return
+    if trial.engine == "vllm" and trial.path == CHAT:
+        trial.ask_instead(continue_final_message=True, add_generation_prompt=False)
+    elif trial.engine == "vllm":
+        flags = {"continue_final_message": True, "add_generation_prompt": False, "stream": False}
+        own = trial.site.direct(CHAT, trial.sent | flags).body
+        trial.expected["content.0.text"] = own["choices"][0]["message"]["content"]
+        trial.expected["usage.input_tokens"] = own["usage"]["prompt_tokens"]
+    elif trial.engine == "llamacpp" and not trial.sent.get("stream"):
         path = "content.0.text" if trial.path == MESSAGES else "choices.0.message.content"
         trial.expected[path] = trial.expected[path].removeprefix(last["content"])
 
 
-def model(trial: Trial) -> None:
-    if not trial.refusal and "model" in trial.expected | trial.got:
+def labels(trial: Trial) -> None:
+    if trial.refusal:
+        return
+    if trial.engine == "ollama":
+        trial.expected.pop("system_fingerprint", None)
+        trial.got.pop("system_fingerprint", None)
+    trial.expected.pop("data.0.encoding_format", None)
+    if (trial.engine, trial.path) == ("vllm", RESPONSES):
+        own = {"service_tier": "default", "tool_choice": "auto", "top_p": 1, "max_output_tokens": 0}
+        trial.expected |= {name: trial.sent.get(name, default) for name, default in own.items()}
+    if "model" in trial.expected | trial.got:
         trial.expected["model"] = trial.sent["model"]
 
 
@@ -229,12 +318,10 @@ class Difference:
 
 
 DIFFERENCES = [
-    Difference(
-        "Guards", "Ollama answers although it saw no image, or only part of the prompt.", guards
-    ),
+    Difference("Guards", "The engine answers, but not what it was asked.", guards),
     Difference("The host", "A client may neither claim its resources nor learn its paths.", host),
-    Difference("Developer messages", "Local chat templates do not know the role.", developer),
-    Difference("Settings that Ollama ignores", "The client asked for them.", honoured),
+    Difference("Roles and blocks", "Chat templates know neither, and engines differ.", roles),
+    Difference("Settings that engines ignore", "The client asked for them.", honoured),
     Difference("Fitted limits", "A generous token limit is no reason to refuse.", fitted),
     Difference(
         "Refusals", "Engines blame themselves for bad requests, in shapes of their own.", refusal
@@ -242,11 +329,9 @@ DIFFERENCES = [
     Difference(
         "Raw text", "Ollama's /v1/completions wraps the text in the chat template.", raw_text
     ),
-    Difference("Incomplete responses", "Some engines call a cut answer completed.", incomplete),
-    Difference(
-        "Prefills", "llama-server repeats one in a whole reply, but not in a stream.", prefill
-    ),
-    Difference("The model's name", "A client knows a model by the name that it asked for.", model),
+    Difference("Prefills", "An answer should not depend on which engine gave it.", prefill),
+    Difference("Endings", "Clients decide by these what to do next.", endings),
+    Difference("Labels", "They describe a route that the client did not take.", labels),
     Difference(
         "Empty and added fields", "SDKs read both alike, and need what the API defines.", empty
     ),

@@ -17,7 +17,7 @@ from pathlib import Path
 import httpx2
 
 from tests.parity.cases import CASES
-from tests.parity.cases.kit import Case, Json
+from tests.parity.cases.kit import HUGE, Case, Json
 from tests.support.programs import cached, python_engine
 from tests.support.real import (
     SOURCES,
@@ -172,15 +172,23 @@ class Engine:
     #: Gives the address of each of its servers.
     start: Callable[[], AbstractContextManager[list[str]]]
     paths: tuple[str, ...]
-    #: Tells the requests after which it answers no others.
-    dies_of: Callable[[Json], bool] = lambda body: False
+    #: Tells the requests that have no answer to compare. docs/parity.md says why.
+    skips: Callable[[Json], bool] = lambda body: False
 
     def cases(self) -> list[Case]:
-        return [case for case in CASES if case.path in self.paths and not self.dies_of(case.body)]
+        return [case for case in CASES if case.path in self.paths and not self.skips(case.body)]
 
 
-def _prompt_is_a_list(body: Json) -> bool:
-    return isinstance(body.get("prompt"), list)
+def _stops_mlx(body: Json) -> bool:
+    return isinstance(body.get("prompt"), list) or body.get("seed") == -1
+
+
+def _prompt_is_empty(body: Json) -> bool:
+    return body.get("prompt") == ""
+
+
+def _is_an_endless_response(body: Json) -> bool:
+    return "input" in body and body.get("max_output_tokens", HUGE) == HUGE
 
 
 _OPENAI = ("/v1/chat/completions", "/v1/completions")
@@ -188,10 +196,14 @@ _NEWER = ("/v1/responses", "/v1/messages")
 _NATIVE = ("/api/chat", "/api/generate", "/api/embed", "/api/embeddings", "/api/show")
 ENGINES = {
     "ollama": Engine(_ollama, (*_OPENAI, *_NEWER, "/v1/embeddings", *_NATIVE)),
-    "llamacpp": Engine(_llama_servers, (*_OPENAI, *_NEWER, "/v1/embeddings", "/v1/rerank")),
+    "llamacpp": Engine(
+        _llama_servers, (*_OPENAI, *_NEWER, "/v1/embeddings", "/v1/rerank"), skips=_prompt_is_empty
+    ),
     "vllm": Engine(_vllm, (*_OPENAI, *_NEWER)),
-    "mlx": Engine(_mlx, _OPENAI, dies_of=_prompt_is_a_list),
-    "transformers": Engine(_transformers, (*_OPENAI, "/v1/responses")),
+    "mlx": Engine(_mlx, _OPENAI, skips=_stops_mlx),
+    "transformers": Engine(
+        _transformers, (*_OPENAI, "/v1/responses"), skips=_is_an_endless_response
+    ),
 }
 
 if __name__ == "__main__":

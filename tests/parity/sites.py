@@ -8,6 +8,8 @@ from tests.clients.background import Background
 from tests.parity.answers import Answer, ask
 from tests.parity.cases.kit import Json
 
+_KINDS = {"llamacpp": "llama.cpp", "mlx": "mlx-lm"}
+
 
 class Site:
     def __init__(self, engine: str, urls: list[str], stack: Background, http: httpx2.Client):
@@ -15,6 +17,9 @@ class Site:
         self._relay = stack.relay()
         for url in urls:
             stack.worker(self._relay, SimpleNamespace(url=url))
+        workers = self._relay.core.fleet.workers.values()
+        found = {offer.kind for worker in workers for offer in worker.offers}
+        assert found == {_KINDS.get(engine, engine)}
         #: For each model's name on the relay, its server and its name there.
         self._models = {
             name.removesuffix(":latest"): (url, name.removesuffix(":latest"))

@@ -1,5 +1,6 @@
 """LlamaIndex indexes the project's docs through a default worker, on an Ollama that is chatting."""
 
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -46,11 +47,15 @@ def chat(url, events, began):
 
 
 @pytest.mark.timeout(900)
-def test_indexing_does_not_wait_for_a_chat(relay):
+def test_indexing_does_not_wait_for_a_chat(relay, tmp_path, monkeypatch):
     # Imported here, since it takes seconds and every run of pytest would pay for it.
+    import llama_index.core
     from llama_index.core import Document, VectorStoreIndex
     from llama_index.embeddings.openai_like import OpenAILikeEmbedding
 
+    # NLTK refuses to open a hard link, which is how uv installs a file.
+    bundled = Path(llama_index.core.__file__).with_name("_static") / "nltk_cache"
+    monkeypatch.setenv("NLTK_DATA", str(shutil.copytree(bundled, tmp_path / "nltk")))
     events, began = [], threading.Event()
     hooks = {"response": [lambda _: events.append("embedded")]}
     documents = [Document(text=path.read_text(), metadata={"page": path.name}) for path in DOCS]

@@ -27,6 +27,10 @@ GENERATION_CONFIG: Final = "generation_config"
 MOST_STOPS: Final = "most stops"
 #: The engine leaves a stop sequence in its text, so the worker looks for all of them too.
 FIND_STOPS: Final = "find the stops"
+#: The engine parses calls and formats one way in a stream and another way in a whole reply.
+PARSES_WHOLE: Final = "no stream for an unstreamed request with tools or a format"
+#: In a stream, the engine reports a bad request as if it had failed itself.
+REFUSES_WHOLE: Final = "after an error, ask without a stream"
 MAX_OUTPUT: Final = "most tokens in an answer"
 #: The context, for an engine that wants the prompt and the token limit together to fit in it.
 SHARED_CONTEXT: Final = "context for prompt and answer"

@@ -199,6 +199,8 @@ def _is_better_whole(incoming: Incoming, route: Dialect) -> bool:
         return True
     if request.stream or route not in (openai.CHAT, openai.COMPLETIONS):
         return False
+    if form.PARSES_WHOLE in incoming.form and (request.tools or request.format):
+        return True
     scores = request.logprobs is not None or request.max_tokens == 0
     asked = {*request.native_only, *request.hints} if route is incoming.dialect else set()
     return scores or request.choices > 1 or not _BETTER_WHOLE.isdisjoint(asked)

@@ -107,7 +107,7 @@ def _says(header: Callable[[str], str | None], name: str, default: bool) -> bool
 def _ways_to_carry(parsed: Request, dialect: str) -> list[str]:
     if parsed.native_only:
         return [dialect, accepts(dialect)]
-    return [] if parsed.logprobs is None else [dialect, LOGPROBS]
+    return [] if parsed.logprobs is None else [dialect, LOGPROBS, accepts(dialect)]
 
 
 def _needs_to_continue(parsed: Request) -> frozenset[str] | None:

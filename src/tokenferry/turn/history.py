@@ -3,7 +3,17 @@
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 
-from tokenferry.turn.request import Content, File, Image, Message, Part, Text, ToolCall, ToolResult
+from tokenferry.turn.request import (
+    Content,
+    File,
+    Image,
+    Message,
+    Part,
+    Role,
+    Text,
+    ToolCall,
+    ToolResult,
+)
 
 
 def text_of(parts: Iterable[Part]) -> str:
@@ -27,24 +37,24 @@ def split_results(parts: Sequence[Part]) -> tuple[list[ToolResult], list[Content
     return results, rest + [part for part in parts if isinstance(part, Content)]
 
 
-def arrange(messages: Sequence[Message]) -> tuple[str, list[Message]]:
+def arrange(messages: Sequence[Message], late_system: Role = "user") -> tuple[str, list[Message]]:
     """Return the system text, and turns that alternate between user and assistant.
 
-    System text that comes after the assistant first spoke stays where it is, as user text: moved
-    to the top, it would change the prompt's start and void the engine's prefix cache. A turn's
-    tool results come first, in the order of their calls, which is all that some APIs go by.
+    System text that comes after the assistant first spoke stays where it is, in the role
+    `late_system`: moved to the top, it would void the engine's prefix cache. A turn's tool results
+    come first, in the order of their calls, which is all that some APIs go by.
     """
     system: list[Part] = []
     turns: list[Message] = []
     answered = False
     for message in messages:
         answered |= message.role == "assistant"
+        role = late_system if message.role == "system" else message.role
         if message.role == "system" and not answered:
             system += message.parts
-        elif turns and (turns[-1].role == "assistant") == (message.role == "assistant"):
+        elif turns and turns[-1].role == role:
             turns[-1].parts += message.parts
         else:
-            role = "user" if message.role == "system" else message.role
             turns.append(Message(role, list(message.parts)))
 
     calls: dict[str, tuple[int, str]] = {}

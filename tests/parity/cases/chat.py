@@ -190,7 +190,7 @@ WHOLE_ONLY = {
     "unknown-role": {"messages": [{"role": "narrator", "content": "Night."}, ASKED]},
     "no-messages": {"messages": []},
     "messages-as-string": {"messages": QUESTION},
-    "temperature-as-word": {"temperature": "cold"},
+    "temperature-as-word": {"temperature": "cold", "top_k": 1},
 }
 
 CASES = [

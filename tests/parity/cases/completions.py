@@ -48,7 +48,7 @@ WHOLE_ONLY = {
     },
     "token-ids": {"prompt": TOKEN_IDS},
     "logprobs-zero": {"logprobs": 0},
-    "logprobs-as-flag": {"logprobs": True},
+    "logprobs-as-flag": {"logprobs": True, "plainly": {"logprobs": 1}},
     "prompt-logprobs": {"prompt_logprobs": 1},
     "penalties": {"prompt": "no no no no", "frequency_penalty": 2},
     "ignore-eos": {"ignore_eos": True, "min_tokens": 2},

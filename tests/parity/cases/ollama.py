@@ -54,7 +54,7 @@ CHAT_WHOLE_ONLY = {
     "half-an-emoji": {"messages": [user(HALF_AN_EMOJI)]},
     "prefill": {"messages": [ASKED, assistant(PROMPT)]},
     "think": {"think": True},
-    "think-on-a-model-without": SENSIBLE | {"think": True},
+    "think-on-a-model-without": SENSIBLE | {"think": True, "plainly": {"think": OMIT}},
     "json-mode": {"format": "json", "think": False},
     "sampling": options(seed=7, top_k=5, min_p=0.1, repeat_penalty=1.5, repeat_last_n=8),
     "unknown-option": options(x_trace=1),

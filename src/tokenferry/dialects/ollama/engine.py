@@ -9,6 +9,7 @@ from tokenferry.dialects.openai.chat_engine import (
     is_hosted,
     write_tools,
 )
+from tokenferry.dialects.openai.chat_request import NO_PARAMETERS
 from tokenferry.dialects.openai.common import SAMPLING
 from tokenferry.dialects.wire import (
     no_such_file,
@@ -66,7 +67,10 @@ def _write_content(role: str, parts: list[Part] | list[Content]) -> Json:
 
 
 def _write_messages(request: Request) -> list[Json]:
-    system, turns = arrange(request.messages)
+    # Ollama's own `/v1` would leave a chat's late system message as it is.
+    system, turns = arrange(
+        request.messages, "system" if request.dialect == "openai.chat" else "user"
+    )
     messages: list[Json] = [{"role": "system", "content": system}] if system else []
     for turn in turns:
         if turn.role == "assistant":
@@ -93,7 +97,7 @@ def _write_messages(request: Request) -> list[Json]:
             for r in results
         )
         if rest or not results:
-            messages.append(_write_content("user", rest))
+            messages.append(_write_content(turn.role, rest))
     return messages
 
 
@@ -102,6 +106,9 @@ def write_chat(request: Request) -> Json:
     if tools := request.offered_tools():
         plain = Inliner().plain
         body["tools"] = write_tools([structs.replace(t, schema=plain(t.schema)) for t in tools])
+        for tool, written in zip(tools, body["tools"], strict=True):
+            if tool.schema is NO_PARAMETERS:  # the client gave none, and Ollama needs none
+                del written["function"]["parameters"]
     if request.tool_choice == "required":
         if request.format:
             raise uncarried("tool_choice", "Ollama cannot force a call under an answer's format")

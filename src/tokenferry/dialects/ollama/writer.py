@@ -92,7 +92,7 @@ class _Writer(StreamWriter):
         return out
 
     def _last(self, done: Done, content: Json) -> Json:
-        usage = done.usage or Usage()
+        usage = Usage() if self.options.get("load_only") else done.usage or Usage()
         native = extra_fields(done.extra) | self._for_last
         own = native.get("done_reason")
         reason = "length" if done.reason == "length" else own if isinstance(own, str) else "stop"

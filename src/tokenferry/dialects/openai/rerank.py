@@ -74,5 +74,6 @@ class RerankWriter(Writer):
         if not isinstance(fields := opaque_json(reply), dict):
             raise Failure(Kind.ENGINE_ERROR, "the worker's reply is not a JSON object")
         if self.options.get("bare"):
-            return [{"score": x.get("relevance_score")} | x for x in objects(fields.get("results"))]
+            results = objects(fields.get("results"))
+            return [{"score": x.pop("relevance_score", None)} | x for x in results]
         return {**fields, "model": self.model}

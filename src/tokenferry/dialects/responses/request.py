@@ -18,6 +18,7 @@ from tokenferry.dialects.wire import (
     note_fetches,
     note_objections,
     numbers,
+    objects,
     present,
     read_as,
     remove,
@@ -63,7 +64,9 @@ _CHECKED: Final = ("model", "stream", "max_output_tokens", "input")
 #: What a model asked a tool of the client's to do. No engine opens the paths and URLs in these.
 _ORDERS: Final = ("action", "actions", "operation")
 _STATELESS: Final = "this relay stores nothing; resend the whole conversation as `input`"
-_MAX_ECHO: Final = 16384
+_MAX_ECHO: Final = 2**17
+_ECHOED: Final = "instructions metadata prompt_cache_key safety_identifier text user".split()
+_ECHOED_TOOLS: Final = ("function", "custom", "namespace")
 
 
 class _Part(Struct):
@@ -198,7 +201,7 @@ def read(body: Json) -> Request:
         request.native_only.append(f"input[{len(items) - 1}].compaction_trigger")
     pair_results(request.messages)
     body["input"] = items
-    request.reply_options = {"tools": toolbox.originals, "echo": _echo(fields, request)}
+    request.reply_options = {"tools": toolbox.originals, "echo": _echo(body, fields, request)}
     return request
 
 
@@ -222,15 +225,17 @@ def _read_reasoning(request: Request, wish: _Reasoning) -> None:
         request.thinking = ThinkingWish(wish.effort != "none", wish.effort)
 
 
-def _echo(fields: _Request, request: Request) -> Json:
-    """The settings that a response repeats. Tools and instructions are too large to keep."""
-    small = fields.metadata and len(dumps(fields.metadata)) <= _MAX_ECHO
+def _echo(body: Json, fields: _Request, request: Request) -> Json:
+    """The settings that a response repeats, but for any that is too large to keep meanwhile."""
+    own = [tool for tool in objects(fields.tools) if tool.get("type") in _ECHOED_TOOLS]
+    bulky = present(tools=own, **{name: body.get(name) for name in _ECHOED})
     return present(
         tool_choice=request.tool_choice,
         parallel_tool_calls=fields.parallel_tool_calls,
         max_output_tokens=fields.max_output_tokens,
-        metadata=fields.metadata if small else None,
+        top_logprobs=fields.top_logprobs,
         **request.sampling,
+        **{name: value for name, value in bulky.items() if len(dumps(value)) <= _MAX_ECHO},
     )
 
 

@@ -130,6 +130,10 @@ class ResponseWriter(StreamWriter):
             "tools": [],
             "tool_choice": "auto",
             "parallel_tool_calls": True,
+            "text": {"format": {"type": "text"}},
+            "top_p": 1,
+            "truncation": "disabled",
+            "service_tier": "default",
             **self.options.get("echo", {}),
             **others(native or {}, OURS),
             **fields,
@@ -317,7 +321,9 @@ class ResponseWriter(StreamWriter):
         }
         details = why and {"reason": why}
         rest = section(native, "response")
-        return out, self._response(status, rest, usage=counts, incomplete_details=details)
+        ended = None if why else int(self.created + (done.wait_ns + done.write_ns) / 1e9)
+        ending = {"usage": counts, "incomplete_details": details, "completed_at": ended}
+        return out, self._response(status, rest, **ending)
 
     def fail(self, failure: Failure) -> bytes:
         error = {"code": _error_code(failure), "message": failure.message}

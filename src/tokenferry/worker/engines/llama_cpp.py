@@ -12,7 +12,7 @@ from tokenferry.pipeline import form
 from tokenferry.pipeline.prepare import Incoming
 from tokenferry.turn.failure import uncarried
 from tokenferry.turn.models import PREFILL_JSON, THINKING, TOOLS, VISION, Model
-from tokenferry.turn.request import Json, Request
+from tokenferry.turn.request import Image, Json, Request
 from tokenferry.worker.engines.base import PROBE_SECONDS, Discovery
 from tokenferry.worker.engines.endpoint import Endpoint
 from tokenferry.worker.engines.openai import (
@@ -54,7 +54,7 @@ class LlamaCpp(OpenAiCompatible):
     kind = "llama.cpp"
     renders_prompts = takes_any_limit = True
     most_abilities = ASSUMED | {"count", PREFILL_JSON}
-    known_form = {form.NARROW_CHOICE: 1}
+    known_form = {form.NARROW_CHOICE: 1, form.PARSES_WHOLE: 1}
     chat_routes = (openai.CHAT,)
 
     def __init__(self, endpoint: Endpoint, settings: EngineSettings) -> None:
@@ -111,8 +111,11 @@ class LlamaCpp(OpenAiCompatible):
     def prefers_own_route(self, incoming: Incoming) -> bool:
         """Only its Messages route tells which stop sequence ended an answer."""
         request = incoming.request
-        plain = not (request.tools or request.thinking or request.format or incoming.continuation)
-        return super().prefers_own_route(incoming) or (plain and bool(request.stop))
+        if super().prefers_own_route(incoming):
+            return True
+        if not request.stop or request.thinking or request.format or incoming.continuation:
+            return False
+        return request.tool_choice == "auto" and Image not in map(type, request.parts())
 
     def adjust(self, body: Json, request: Request, dialect: Dialect) -> None:
         super().adjust(body, request, dialect)

@@ -184,9 +184,12 @@ class Responses(OpenAiCompatible):
 
 
 def name_ignored(body: Json, request: Request, fields: Iterable[str]) -> None:
-    """Report as dropped what an engine accepts and does nothing about."""
+    """Report as dropped what an engine accepts and does nothing about: `fields`, and `n`."""
     idle = (None, 0, "auto", {"type": "text"})
     request.dropped += (field for field in fields if body.get(field) not in idle)
+    if isinstance(choices := body.pop("n", None), int) and choices > 1:
+        request.choices //= choices
+        request.dropped.append("n")
 
 
 def switch_thinking(body: Json, request: Request) -> None:

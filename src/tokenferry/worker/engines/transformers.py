@@ -11,7 +11,15 @@ from tokenferry.worker.engines.openai import WRITING, OpenAiCompatible, name_ign
 class Transformers(OpenAiCompatible):
     kind = "transformers"
     most_abilities = WRITING - {PREFILL, LOGPROBS}
-    known_form = {form.respell("repeat_penalty"): 1, form.GENERATION_CONFIG: 1, form.FIND_STOPS: 1}
+    known_form = dict.fromkeys(
+        [
+            form.respell("repeat_penalty"),
+            form.GENERATION_CONFIG,
+            form.FIND_STOPS,
+            form.REFUSES_WHOLE,
+        ],
+        1,
+    )
     chat_routes = (openai.CHAT,)
 
     async def recognise(self) -> bool:

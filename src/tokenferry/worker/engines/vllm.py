@@ -11,7 +11,7 @@ from tokenferry.dialects.openai import chat_request
 from tokenferry.dialects.wire import objects, present
 from tokenferry.pipeline import form
 from tokenferry.turn.failure import Kind
-from tokenferry.turn.models import TOOLS, VISION, Model
+from tokenferry.turn.models import VISION, Model
 from tokenferry.turn.request import Json, Request
 from tokenferry.worker.engines.base import Discovery
 from tokenferry.worker.engines.endpoint import Endpoint
@@ -37,7 +37,7 @@ class _Count(Struct):
 class Vllm(OpenAiCompatible):
     kind = "vllm"
     most_abilities = ASSUMED | {"count"}
-    known_form = {form.respell("repeat_penalty"): 1, form.MOST_STOPS: 4}
+    known_form = {form.respell("repeat_penalty"): 1, form.MOST_STOPS: 4, form.PARSES_WHOLE: 1}
     default_slots = 64  # it batches continuously, and does not tell its own limit
     chat_routes = (openai.CHAT,)
     _needs_continue_flag = True
@@ -59,23 +59,16 @@ class Vllm(OpenAiCompatible):
         return Discovery(slots, [Model(entry.id, abilities, entry.context) for entry in entries])
 
     async def examine(self, model: str) -> tuple[int, frozenset[str]]:
-        """Its slots, and what it can do. None of these questions makes it run the model."""
-
-        async def is_unable(path: str, **body: object) -> bool:
-            status, said = await self.endpoint.call(path, {"model": model, **body})
-            return status != 200 and read_error_body(status, said).kind is Kind.UNABLE
-
+        """Its slots, and what it can do. Only a real request shows whether tools are enabled."""
         abilities = set(self.most_abilities)
         if paths := await self.documented_paths():
             for path, given in (("/v1/embeddings", EMBEDDING), ("/v1/rerank", RERANKING)):
                 abilities -= set() if path in paths else given
         picture = {"type": "image_url", "image_url": {"url": _ONE_PIXEL}}
-        if await is_unable("/tokenize", messages=[{"role": "user", "content": [picture]}]):
+        asked = {"model": model, "messages": [{"role": "user", "content": [picture]}]}
+        status, said = await self.endpoint.call("/tokenize", asked)
+        if status != 200 and read_error_body(status, said).kind is Kind.UNABLE:
             abilities.remove(VISION)
-        tools = [{"type": "function", "function": {"name": "f"}}]
-        question = [{"role": "user", "content": "a"}]
-        if await is_unable("/v1/chat/completions/render", messages=question, tools=tools):
-            abilities.remove(TOOLS)
         return self.default_slots, frozenset(abilities)
 
     def adjust(self, body: Json, request: Request, dialect: Dialect) -> None:

@@ -7,7 +7,7 @@ import trio
 
 from tokenferry.dialects.engine_errors import NoSuchRoute, Refusal, context_size, prompt_size
 from tokenferry.pipeline import limits
-from tokenferry.pipeline.form import LIMIT, Form
+from tokenferry.pipeline.form import LIMIT, REFUSES_WHOLE, Form, whole_reply
 from tokenferry.pipeline.prepare import Incoming, Outgoing, fit_to_model
 from tokenferry.pipeline.remedies import Remedy, remedies
 from tokenferry.turn.failure import Failure, Kind, too_long
@@ -57,7 +57,11 @@ class Asking:
         if not isinstance(failure, NoSuchRoute):
             self._reason = self._reason or failure
         lower = await self._lower_limit(failure, refused)
-        for remedy in [Remedy(lower), *remedies(failure, refused, refused.reader.request)]:
+        request = refused.reader.request
+        found = [Remedy(lower), *remedies(failure, refused, request)]
+        if failure.kind is Kind.ENGINE_ERROR and REFUSES_WHOLE in self._form:
+            found.append(Remedy({whole_reply(request): 1}, lasting=False))
+        for remedy in found:
             if not remedy.changes or len(self._tried) >= _MOST_TRIES:
                 continue
             try:
