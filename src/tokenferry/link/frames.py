@@ -16,7 +16,11 @@ from tokenferry.turn.events import Count, Event
 from tokenferry.turn.models import Model, Name, Word
 
 PATH: Final = "/link"
-VERSION: Final = 1
+VERSION: Final = 2
+#: From this version a link is watched closely while it has jobs, paces bulk, and can be resumed.
+RESUMABLE: Final = 2
+#: In characters. At four bytes each, a message with such a `Start` stays below `MAX_MESSAGE`.
+MAX_CONTINUATION: Final = 2**20
 MAX_MESSAGE: Final = 8 * 2**20
 MAX_ENGINES: Final = 64
 MAX_MODELS: Final = 512
@@ -31,6 +35,9 @@ ENGINE_HEADERS: Final = {
 
 _FEW: Final = Meta(max_length=2**14)  # twice what an outbox puts in a message
 StreamId = Annotated[int, Meta(ge=0)]
+#: Of the messages that followed the `Hello`, or the `Welcome`, on all of a link's connections.
+MessageCount = Annotated[int, Meta(ge=0)]
+Secret = Annotated[bytes, Meta(max_length=64)]
 
 
 def engine_headers(lookup: Callable[[str], str | None]) -> dict[str, str]:
@@ -65,7 +72,12 @@ class _Frame(Struct, array_like=True, omit_defaults=True):
 
 
 class Beat(_Frame, tag=0):
-    """Sent by either side when it has had nothing else to say."""
+    """Sent by either side when it has had nothing else to say, and often while there are jobs."""
+
+    #: The peer need no longer keep these for sending again.
+    received: MessageCount = 0
+    #: From the relay: it still waits for some job's events.
+    busy: bool = False
 
 
 # From the worker.
@@ -78,6 +90,9 @@ class Hello(_Frame, tag=1):
     dialects: Annotated[frozenset[Word], Meta(max_length=128)]
     software: Word = ""
     gpus: Annotated[tuple[Gpu, ...], Meta(max_length=64)] = ()
+    #: To resume a link: the secret from its `Welcome`, and how much of it has arrived.
+    secret: Secret = b""
+    received: MessageCount = 0
 
 
 class Offers(_Frame, tag=2):
@@ -92,9 +107,17 @@ class Events(_Frame, tag=3):
 
 
 class Received(_Frame, tag=4):
-    """So many more bytes of request bodies have arrived, which reopens the upload window."""
+    """So many more bytes of request bodies, or of one message's parts, have arrived."""
 
     size: Count
+
+
+class Part(_Frame, tag=12):
+    """A piece of one encoded event. Large events are cut up so that tokens can pass them."""
+
+    stream: StreamId
+    data: bytes
+    last: bool
 
 
 # From the relay.
@@ -103,6 +126,11 @@ class Received(_Frame, tag=4):
 class Welcome(_Frame, tag=5):
     version: int
     software: Word = ""
+    #: With this, the worker may resume the link within so many seconds of its last message.
+    secret: Secret = b""
+    resume_seconds: Count = 0
+    #: Set if the link has been resumed: how much of it had arrived.
+    received: MessageCount | None = None
 
 
 class Start(_Frame, tag=6):
@@ -136,7 +164,7 @@ class Credit(_Frame, tag=9):
 
 
 class Farewell(_Frame, tag=10):
-    """Why the relay is closing the link. After a final one, dialling again is of no use."""
+    """Why the link is being closed for good. After a final one, dialling again is of no use."""
 
     reason: Name
     final: bool = False
@@ -146,8 +174,8 @@ class Leaving(_Frame, tag=11):
     """The relay is draining: dial again, and keep this link until its jobs end."""
 
 
-Up = Beat | Hello | Offers | Events | Received
-Down = Beat | Welcome | Start | Piece | Cancel | Credit | Farewell | Leaving
+Up = Beat | Hello | Offers | Events | Part | Received | Farewell
+Down = Beat | Welcome | Start | Piece | Cancel | Credit | Received | Farewell | Leaving
 F = TypeVar("F")
 
 encode: Final = msgpack.Encoder().encode
@@ -177,6 +205,16 @@ class Decoder(Generic[F]):
             raise ProtocolError("a malformed frame") from None
 
 
+def decode_event(data: bytes | bytearray) -> Event:
+    """From the joined parts of one."""
+    try:
+        event: Event = _EVENT.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        raise ProtocolError("a malformed frame") from None
+    return event
+
+
+_EVENT: Final = msgpack.Decoder(Event)
 _FEW_FRAMES: Final[Any] = Annotated[list[msgspec.Raw], _FEW]
 decode_up: Final = Decoder[Up](Up)
 decode_down: Final = Decoder[Down](Down)

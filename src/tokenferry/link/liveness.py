@@ -6,6 +6,8 @@ TICK: Final = 1.0
 BEAT_AFTER: Final = 6
 #: Two beats and a margin. With a tick's rounding, a dead peer is found within 14 s.
 DEAD_AFTER: Final = 14
+#: While a link has jobs, each side sends a beat this often, and looks for the other's.
+WATCH_TICK: Final = 0.5
 
 
 class Liveness:

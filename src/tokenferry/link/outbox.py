@@ -82,7 +82,11 @@ class Outbox:
         if self._closed_batches:
             return frames.encode(self._closed_batches.pop(0))
         batch = self._close_batch()
-        # Uploads take turns, so a small request never waits for a large one.
+        self._add_bulk(batch)
+        return frames.encode(batch) if batch else None
+
+    def _add_bulk(self, batch: list[object]) -> None:
+        """Uploads take turns, so a small request never waits for a large one."""
         room = min(self._upload_room, 2 * PIECE)
         while self._uploads and room > 0:
             stream = next(iter(self._uploads))
@@ -93,7 +97,6 @@ class Outbox:
             self._upload_room -= len(piece)
             if len(rest) > PIECE:
                 self._uploads[stream] = rest[PIECE:]
-        return frames.encode(batch) if batch else None
 
     def _grow(self, weight: int) -> None:
         if not self._weight:

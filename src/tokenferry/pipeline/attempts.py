@@ -5,6 +5,7 @@ nothing, each attempt starts afresh. After that, the next engine must continue f
 the client has. Tokens go straight to the transcript, so they cost this machine nothing.
 """
 
+import copy
 import hashlib
 import math
 from collections import OrderedDict
@@ -13,6 +14,7 @@ from typing import Final
 
 from msgspec import Struct
 
+from tokenferry.link.frames import MAX_CONTINUATION
 from tokenferry.pipeline.request import ClientRequest
 from tokenferry.pipeline.transcript import Transcript
 from tokenferry.scheduler import Demand, Seat
@@ -25,6 +27,8 @@ _MOST_ATTEMPTS: Final = 16
 _MOST_DEATHS: Final = 2
 #: An engine may send a tool call's punctuation in chunks of its own.
 _TOKEN_SLACK: Final = 32
+#: With its log probability and twenty alternatives. A reply may also echo and score its prompt.
+_HEAVIEST_TOKEN: Final = 4096
 _QUARANTINE_SECONDS: Final = 60.0
 _QUARANTINE_SIZE: Final = 1024
 _LOST: Final = (Kind.WORKER_LOST, Kind.WORKER_SILENT)
@@ -85,6 +89,8 @@ class Send(Struct):
     max_tokens: int | None
     #: The attempt has failed if the transcript ever holds more.
     token_ceiling: float
+    #: Or if its events ever weigh more. A worker may call any amount of text one token.
+    weight_ceiling: float = math.inf
 
 
 class Conclude(Struct):
@@ -119,10 +125,19 @@ class Attempts:
     """One request's. `tries` is how many attempts may fail without making progress."""
 
     def __init__(
-        self, request: ClientRequest, tries: int, first_token_timeout: float, stall_timeout: float
+        self,
+        request: ClientRequest,
+        tries: int,
+        first_token_timeout: float,
+        stall_timeout: float,
+        *,
+        stream_calls: bool = False,
     ) -> None:
+        """`stream_calls` is the default, for a client that has not said."""
         self.state = State.NEW
-        self.transcript = Transcript(request)
+        streamed = stream_calls if request.stream_calls is None else request.stream_calls
+        self._holds_calls = request.stream and request.choices == 1 and not streamed
+        self.transcript = Transcript(request, holds_calls=self._holds_calls)
         self.count = 0
         self._granted: Granted | None = None
         self._request = request
@@ -154,6 +169,12 @@ class Attempts:
         self.state = MOVES[self.state, type(event), None if action is None else type(action)]
         return action
 
+    def fork(self) -> "Attempts":
+        """A copy on which to try a move. Only one of the two may go on to admit events."""
+        twin = copy.copy(self)
+        twin.transcript, twin._queue = copy.copy(self.transcript), copy.copy(self._queue)
+        return twin
+
     def deadline(self, heard: float | None) -> float:
         """For the engine's next event. `heard` is when this attempt's latest came, if any has."""
         if heard is None:
@@ -182,7 +203,8 @@ class Attempts:
         ceiling = math.inf
         if request.max_tokens is not None and not seat.engine.trusted:
             ceiling = request.max_tokens * request.choices + _TOKEN_SLACK
-        return Send(seat, "".join(self.transcript.text), self._tokens_left(), ceiling)
+        weight = _HEAVIEST_TOKEN * (ceiling + request.measure.tokens * bool(request.native_only))
+        return Send(seat, "".join(self.transcript.text), self._tokens_left(), ceiling, weight)
 
     def _recover(self, event: Broke, now: float) -> Action:
         failure, fault = event.failure, event.failure.kind.fault
@@ -197,9 +219,10 @@ class Attempts:
         if not self._may_retry(failure, trusted=engine.trusted):
             stand_in = estimated and fault is not Fault.RELAY
             return Conclude(Done(), estimate=True) if stand_in else Fail(failure)
+        self.transcript.discard_calls()
         demands, start_over = self._queue.demands, not event.client_has_content
         if start_over:
-            self.transcript = Transcript(self._request)
+            self.transcript = Transcript(self._request, holds_calls=self._holds_calls)
         elif (needs := self._needs_to_continue()) is None:
             return Fail(failure)
         elif self._tokens_left() == 0 and self.transcript.tokens:
@@ -220,7 +243,7 @@ class Attempts:
         # A worker that declines, or vanishes in mid-answer, says nothing about the request.
         declined = kind is Kind.DECLINED and not engine_not_ready(failure)
         if not (declined or (progress and kind in _LOST)):
-            # A frozen worker is sent requests until it is found out, so most did not freeze it.
+            # A worker's freeze hits all its requests, and most of them did not cause it.
             self._tries_left -= 0.5 if kind is Kind.WORKER_SILENT else 1
         return (
             self._request.operation.retried
@@ -233,6 +256,8 @@ class Attempts:
     def _needs_to_continue(self) -> frozenset[str] | None:
         """What an engine needs to carry on from what the client has. None if that is unsafe."""
         if not self._request.may_continue or self.transcript.cannot_resume:
+            return None
+        if sum(map(len, self.transcript.text)) > MAX_CONTINUATION:
             return None
         # After nothing but thinking, a fresh start reads as further thinking.
         return self._request.needs_to_continue if self.transcript.text else frozenset()

@@ -56,8 +56,11 @@ class ClientRequest:
         self.objection = _take_objection(parsed)
 
         self.engine_headers = engine_headers(header)
-        self.may_continue = _says(header, "x-tokenferry-continue", True) and operation.continued
-        self.untrusted_tools = _says(header, "x-tokenferry-untrusted-tools", False)
+        declined = _says(header, "x-tokenferry-continue") is False
+        self.may_continue = operation.continued and not declined
+        self.untrusted_tools = bool(_says(header, "x-tokenferry-untrusted-tools"))
+        #: Whether tool calls are sent as they are written. None leaves that to the relay.
+        self.stream_calls = _says(header, "x-tokenferry-stream-tool-arguments")
         self._content_type = header("content-type") or ""
 
         self.needs = measure.needs
@@ -97,11 +100,11 @@ def _take_objection(parsed: Request) -> Failed | None:
     return Failed.of(objections[0]) if objections else None
 
 
-def _says(header: Callable[[str], str | None], name: str, default: bool) -> bool:
+def _says(header: Callable[[str], str | None], name: str) -> bool | None:
     word = (header(name) or "").strip().lower()
     if word and word not in _YES + _NO:
         raise invalid(name, "must be yes or no")
-    return word in _YES if word else default
+    return word in _YES if word else None
 
 
 def _ways_to_carry(parsed: Request, dialect: str) -> list[str]:

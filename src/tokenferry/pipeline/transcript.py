@@ -1,5 +1,7 @@
 """What a client has been told so far, and the checking of what a worker adds to it."""
 
+import itertools
+from collections.abc import Iterator
 from typing import assert_never
 
 from msgspec import structs
@@ -15,8 +17,17 @@ def _misbehaved(how: str) -> Failure:
 
 
 class Transcript:
-    def __init__(self, request: ClientRequest) -> None:
+    """With `holds_calls`, the first tool call and all that follows it are held to the answer's end.
+
+    No engine can be made to go on after a call, so one that the client had could be followed only
+    by a repetition or by a different plan. Held, all can be written afresh after the text.
+    """
+
+    def __init__(self, request: ClientRequest, *, holds_calls: bool = False) -> None:
         self._request = request
+        self._holds_calls = holds_calls
+        self._held: list[Event] = []
+        self._before_held = (0, 0, False)
         self._takes_text = TextDelta in request.operation.events
         self.text: list[str] = []
         self.tokens = 0
@@ -47,7 +58,7 @@ class Transcript:
 
     def admit(self, event: Event) -> Event | None:
         """Return the event as the client should have it, if at all. Raises for a failed attempt."""
-        if type(event) is TextDelta and self._takes_text:
+        if type(event) is TextDelta and self._takes_text and not self._held:
             self.text.append(event.text)
             self.tokens += event.tokens
             if self._in_call:
@@ -74,6 +85,8 @@ class Transcript:
                 self._other_tokens += event.tokens
                 self._in_call.discard(self._choice)
             case events.CallStart():
+                if not self._held:
+                    self._before_held = self.tokens, self._other_tokens, self.cannot_resume
                 self.cannot_resume = True
                 self._in_call.add(self._choice)
             case events.ArgumentsDelta():
@@ -94,7 +107,29 @@ class Transcript:
                     self._in_call.discard(self._choice)
             case _:
                 assert_never(event)
+        if self._held or (self._holds_calls and type(event) is events.CallStart):
+            self._held.append(event)
+            return None
         return event
+
+    @property
+    def holds_events(self) -> bool:
+        return bool(self._held)
+
+    def release_calls(self) -> Iterator[Event]:
+        """What was held, for the client to have just before `Done`."""
+        held, self._held = self._held, []
+        for kind, run in itertools.groupby(held, type):
+            if kind is events.ArgumentsDelta:
+                yield kind("".join(e.text for e in run if isinstance(e, events.ArgumentsDelta)))
+            else:
+                yield from run
+
+    def discard_calls(self) -> None:
+        """Their attempt has failed, so the answer is back where the client has it."""
+        if self._held:
+            self.tokens, self._other_tokens, self.cannot_resume = self._before_held
+            self._held, self._in_call = [], set()
 
     def _complete(self, done: Done) -> Done:
         """Count the whole answer: to the engine that continued it, its start was prompt."""

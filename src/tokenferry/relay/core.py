@@ -4,7 +4,7 @@ from typing import Final, NoReturn
 
 import trio
 
-from tokenferry.link.liveness import TICK
+from tokenferry.link.liveness import TICK, WATCH_TICK
 from tokenferry.relay.access.authenticator import Authenticator
 from tokenferry.relay.admin.orders import Order, StopStreams, obey
 from tokenferry.relay.admin.overview import Overview, look, merge
@@ -15,6 +15,7 @@ from tokenferry.relay.settings import FIXED_AT_START, MIB, RelaySettings
 from tokenferry.relay.store.base import StoreError
 from tokenferry.relay.usage.metrics import Metrics
 from tokenferry.relay.usage.recorder import UsageRecorder
+from tokenferry.relay.workers.absences import Absences
 from tokenferry.relay.workers.admission import WorkerAdmission
 from tokenferry.relay.workers.fleet import Fleet, Worker
 from tokenferry.relay.workers.routing import Router
@@ -42,7 +43,8 @@ class Relay:
         self.authenticator = Authenticator(self.store, settings, self.recorder.has_credit)
         self.admission = WorkerAdmission(self.authenticator, self.check_capacity)
         self.fleet = Fleet(Scheduler())
-        self.router = Router(self.fleet, self.authenticator, settings)
+        self.absences = Absences(self.store, self.fleet)
+        self.router = Router(self.fleet, self.authenticator, settings, self.absences)
         self.requests = RequestRegistry(self.router, self.authenticator, self.meter, self.recorder)
         self.handlers, self.budget = self.requests.active, self.requests.budget
         self.connections = Connections(settings.client_timeout)
@@ -53,6 +55,7 @@ class Relay:
 
         self.authenticator.on_change = self._review_callers
         self.fleet.on_offer = self._note_offer
+        self.fleet.on_offered = self.absences.note
         self.configure(settings)
         watch, shedder = self.metrics.watch, self.connections.shedder
         watch("requests_in_flight", "Requests waiting or running.", lambda: len(self.handlers))
@@ -82,10 +85,12 @@ class Relay:
         async with trio.open_nursery() as nursery:
             await self._refresh()
             nursery.start_soon(self._follow_store)
+            nursery.start_soon(self._watch_busy_links)
             await nursery.start(self.recorder.keep_saving)
             await nursery.start(self.backend.run, LocalParts(self.fleet, self.handlers, self._look))
             for model in self.authenticator.claims:  # their workers return after a restart
                 self.fleet.expect_back(model)
+            await nursery.start(self.absences.keep_saved)
             task_status.started()
             while True:
                 await trio.sleep(TICK)
@@ -93,6 +98,11 @@ class Relay:
                 self.authenticator.tick()
                 running = (h.progress for h in self.handlers.values())
                 self.recorder.history.tick(running, self.fleet.waiting)
+
+    async def _watch_busy_links(self) -> NoReturn:
+        while True:
+            await trio.sleep(WATCH_TICK)
+            self.fleet.watch()
 
     async def _follow_store(self) -> NoReturn:
         while True:
@@ -165,6 +175,7 @@ class Relay:
             worker.dismiss("the relay is shutting down", final=False)
         with trio.move_on_after(1):
             await self.requests.idle()
+            await self.absences.save()
 
     def hurry(self) -> None:
         """Bring a drain's deadline forward to now."""

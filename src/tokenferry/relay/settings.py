@@ -85,6 +85,9 @@ class RelaySettings(StoreSettings, kw_only=True):
     max_queue: Annotated[int, about("Waiting requests per model.", ge=0)] = 4096
     max_queue_per_caller: Annotated[int, about("Of those, from one key or address.", ge=0)] = 1024
     attempts: Annotated[int, about("Workers to try without any progress.", ge=1, le=16)] = 3
+    stream_tool_arguments: Annotated[
+        bool, about("Send a tool call as it is written. It then cannot survive its worker.")
+    ] = False
 
     queue_timeout: Annotated[float, about("Seconds to wait for a free slot.", gt=0)] = 300
     first_token_timeout: Annotated[
@@ -97,6 +100,16 @@ class RelaySettings(StoreSettings, kw_only=True):
     model_grace: Annotated[
         float, about("Seconds to wait for a model whose last worker has left.", ge=0)
     ] = 10
+    model_away_hours: Annotated[
+        float,
+        about("Hours for which a model whose last trusted worker left is a 503.", ge=0, le=720),
+    ] = 24
+    freeze_timeout: Annotated[
+        float, about("Seconds of silence after which a busy worker's answers may move.", ge=1.5)
+    ] = 2
+    resume_timeout: Annotated[
+        float, about("Seconds for which a dropped link may be resumed. 0 is never.", ge=0, le=590)
+    ] = 30
     drain_timeout: Annotated[
         float, about("Seconds for running answers to finish after SIGTERM.", ge=0)
     ] = 60

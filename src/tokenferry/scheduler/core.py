@@ -61,12 +61,14 @@ class Scheduler:
         gone = [engine.seats.pop(key) for key in engine.seats.keys() - offered.keys()]
         for seat in gone:
             self.pools[seat.key].unfile(seat)
+        former = {seat.key: seat for seat in (*engine.former_seats, *gone) if seat.running}
         for key, model in offered.items():
-            if (kept := engine.seats.get(key)) is None:
-                engine.seats[key] = Seat(engine, key, model)
-                self.pools.setdefault(key, Pool())
-            else:
-                kept.model, kept.loaded = model, model.loaded or kept.running > 0
+            seat = engine.seats.get(key) or former.pop(key, None) or Seat(engine, key, model)
+            seat.model, seat.loaded = model, model.loaded or seat.running > 0
+            engine.seats[key] = seat
+            if key not in self.pools:
+                self.pools[key] = Pool()
+        engine.former_seats = list(former.values())
         self._count_apart(engine)
         granted = self._refile(engine, now)
         for seat in gone:  # those who waited for it may now settle for less

@@ -52,6 +52,8 @@ class Engine:
         #: The part of `busy` that runs on models' own slots.
         self.busy_apart = 0
         self.seats: dict[str, Seat] = {}
+        #: Withdrawn in mid-answer. If their models return, those answers still hold their slots.
+        self.former_seats: list[Seat] = []
         self.answers = 0
         self.failures = 0
         self.resting = False

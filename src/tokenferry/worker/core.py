@@ -1,5 +1,6 @@
 """A worker: its engines, and its link to the relay, dialled again for as long as it runs."""
 
+import random
 from collections.abc import Sequence
 from typing import Final
 
@@ -13,7 +14,7 @@ from tokenferry.runtime.logs import describe, log
 from tokenferry.runtime.settings import UsageError
 from tokenferry.runtime.wakeup import Wakeup
 from tokenferry.worker.backoff import delays
-from tokenferry.worker.connection.dial import dial
+from tokenferry.worker.connection.dial import CONNECT_SECONDS, dial
 from tokenferry.worker.connection.link import Link
 from tokenferry.worker.connection.transport import Disconnected, RelayTransport
 from tokenferry.worker.engines.monitor import EngineMonitor
@@ -29,6 +30,9 @@ _FIRST_DELAY: Final = 0.25
 _LONGEST_DELAY: Final = 15.0
 #: A link that lasted this long was healthy, so the next failure starts the delays afresh.
 _STEADY_SECONDS: Final = 5.0
+#: Clients are waiting for a link to be resumed, so it is dialled often and given up on soon.
+_RESUME_DELAYS: Final = (0.2, 1.0)
+_RESUME_CONNECT_SECONDS: Final = 4.0
 _CLOSE_SECONDS: Final = 2.0
 #: Relays that drain one after another each keep a link open, but not without limit.
 _MOST_LINKS: Final = 4
@@ -100,6 +104,7 @@ class Worker:
                         await monitor.pause()
                     monitor.on_change = self.announce
                     nursery.start_soon(monitor.watch)
+                    nursery.start_soon(monitor.freeze_watch.run)
                 nursery.start_soon(self._report_first_look)
                 nursery.start_soon(self._stay_linked, nursery)
                 await self._draining.wait()
@@ -120,7 +125,7 @@ class Worker:
             say(f"Stopping. Answers to finish first: {self.busy}. Signal again to stop at once.")
         self._drain_scope.relative_deadline = self.settings.drain_timeout
         with self._drain_scope:
-            while self.busy:
+            while self.busy or any(link.awaited for link in self.links):
                 await self._idle.wait()
         for link in self.links:
             link.close()
@@ -170,31 +175,40 @@ class Worker:
 
     async def _link(self, replace: trio.Event) -> None:
         """Sets `replace` when it is time for another link, which may be before this one ends."""
+        hello = Hello(VERSION, self.name, frozenset(DIALECTS), __version__, self.gpus)
         link = None
         try:
-            async with (
-                dial(self._transport, self.settings.key) as socket,
-                trio.open_nursery() as nursery,
-            ):
-                hello = Hello(VERSION, self.name, frozenset(DIALECTS), __version__, self.gpus)
-                link = Link(socket, hello, self.offers, self._serve, self.job_ended)
+            async with trio.open_nursery() as nursery:
+                link = Link(nursery, hello, self.offers, self._serve, self.job_ended)
                 self.links.add(link)
+                nursery.start_soon(link.keep_time)
                 nursery.start_soon(self._follow, link, replace)
-                await link.run()
+                await self._connect(link, CONNECT_SECONDS)
+                while link.seconds_to_resume:
+                    await trio.sleep(random.uniform(*_RESUME_DELAYS))
+                    await self._connect(link, _RESUME_CONNECT_SECONDS)
                 nursery.cancel_scope.cancel()
+        except* UsageError as group:
+            raise group.exceptions[0] from None
+        finally:
+            self.links.discard(link)
+            self.job_ended()
+            replace.set()
+
+    async def _connect(self, link: Link, seconds: float) -> None:
+        """Returns when the connection has ended, or could not be made."""
+        try:
+            async with dial(self._transport, self.settings.key, seconds) as socket:
+                await link.run(socket)
         except UsageError:
             raise
         except Exception as error:
             if not isinstance(error, Disconnected):
                 log.warning("the link failed", error=describe(error))
             problem = str(error) if isinstance(error, Disconnected) else "the link failed"
-            if problem != self._problem and not (replace.is_set() or self._draining.is_set()):
+            if problem != self._problem and not (link.leaving.is_set() or self._draining.is_set()):
                 self._problem = problem
                 say(f"No link to {self._transport}: {problem}. Trying again.")
-        finally:
-            self.links.discard(link)
-            self.job_ended()
-            replace.set()
 
     async def _serve(self, start: Start, sender: Sender, body: bytes) -> None:
         await Job(start, sender, self.stations[start.engine], self.poller).run(body)

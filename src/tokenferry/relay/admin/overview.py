@@ -34,6 +34,7 @@ class WorkerView(Struct):
     busy: int
     tokens_per_second: float | None
     relay: str
+    suspect: bool = False
 
 
 class RequestView(Struct):
@@ -66,7 +67,7 @@ class Overview(Struct):
 
 
 def _worker_view(worker: Worker, relay_id: str) -> WorkerView:
-    engines = worker.engines.values()
+    engines = [*worker.engines.values(), *worker.withdrawn.values()]
     speed = max((seat.writing_speed or 0 for e in engines for seat in e.seats.values()), default=0)
     return WorkerView(
         worker.id,
@@ -84,6 +85,7 @@ def _worker_view(worker: Worker, relay_id: str) -> WorkerView:
         sum(engine.busy for engine in engines),
         round(speed, 1) if speed else None,
         relay_id,
+        worker.suspect,
     )
 
 

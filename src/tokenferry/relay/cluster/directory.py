@@ -43,9 +43,8 @@ _READ: Final = "return {redis.call('GET', KEYS[2]) or '-1', redis.call('HGETALL'
 
 def entry_of(worker: Worker) -> WorkerEntry:
     engines = [(o.id, o.kind, o.slots, o.models) for o in worker.offers if not worker.drained]
-    return WorkerEntry(
-        worker.name, worker.dialects, worker.trusted, worker.owner, worker.since, engines
-    )
+    about = worker.name, worker.dialects, worker.trusted, worker.owner, worker.since
+    return WorkerEntry(*about, engines, worker.suspect)
 
 
 class Directory:

@@ -35,6 +35,7 @@ class WorkerEntry(Struct):
     since: float
     #: Each engine's id, kind, slots and models.
     engines: list[tuple[int, str, int, tuple[Model, ...]]]
+    suspect: bool = False
 
 
 class _Message(Struct, array_like=True):

@@ -204,6 +204,10 @@ class Peer:
                 self.workers[id] = worker = RemoteWorker(self, id, entry)
                 self._fleet.join(worker)
             worker.entry, worker.owner = entry, entry.owner
+            if worker.suspect != entry.suspect:
+                worker.suspect = entry.suspect
+                for job in self._jobs.values():
+                    job.wake()
             self._fleet.offer(worker, worker.free_offers())
 
     def note_loads(self, loads: Loads) -> None:

@@ -84,6 +84,7 @@ class Connection(TCPServer):
         #: Keep the next bytes that hypercorn sends, and send them with the ones after.
         self.cork = False
         self._corked = b""
+        self.bytes_received = 0
         self._idle = True
         self._closing = False
         self.idle_task = _NoIdleTask()  # type: ignore[assignment]
@@ -188,9 +189,11 @@ class Connection(TCPServer):
 
     async def receive(self) -> bytes:
         try:
-            return bytes(await self.stream.receive_some(_READ_SIZE))
+            data = await self.stream.receive_some(_READ_SIZE)
         except (trio.BrokenResourceError, trio.ClosedResourceError):
             return b""
+        self.bytes_received += len(data)
+        return bytes(data)
 
     async def _read_data(self) -> None:
         if isinstance(http1 := self.protocol.protocol, H11Protocol):

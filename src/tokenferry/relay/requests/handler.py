@@ -14,13 +14,15 @@ from tokenferry.pipeline.transcript import Transcript
 from tokenferry.relay.access.meter import Allowance
 from tokenferry.relay.requests.budget import Hold
 from tokenferry.relay.requests.replies import ClientReply, header_text
+from tokenferry.relay.requests.standby import LOOK_SECONDS, Standby, Started
 from tokenferry.relay.requests.waiting import SlotWait
 from tokenferry.relay.settings import MIB
 from tokenferry.relay.usage.history import Progress
 from tokenferry.relay.workers.attempt import LocalAttempt
 from tokenferry.relay.workers.fleet import handle_of
 from tokenferry.relay.workers.routing import Router
-from tokenferry.turn.events import Done, Event, Usage
+from tokenferry.scheduler import Ticket
+from tokenferry.turn.events import Done, Dropped, Event, Usage
 from tokenferry.turn.failure import Failure, Kind
 from tokenferry.turn.models import plain_name
 
@@ -43,7 +45,11 @@ class RequestHandler:
         self.request = request
         self.caller = allowance.caller
         self.machine = flow.Attempts(
-            request, settings.attempts, settings.first_token_timeout, settings.stall_timeout
+            request,
+            settings.attempts,
+            settings.first_token_timeout,
+            settings.stall_timeout,
+            stream_calls=settings.stream_tool_arguments,
         )
         self.slot = SlotWait(request, router)
         self.arrived = trio.current_time()
@@ -54,11 +60,15 @@ class RequestHandler:
         self.model = self.worker = ""
         self._reply = reply
         self._allowance = allowance
-        self._hold, self._body_held = hold, hold.size
-        self._most_held = hold.size + request.operation.max_reply
+        self._budget = hold.budget
+        #: The memory that each attempt's part of the reply takes. The last is the current one's.
+        self._holds = [Hold(self._budget, self.caller.id, self._budget.replies)]
+        self._most_held = request.operation.max_reply
+        self._standby: Standby | None = None
+        self._untrusted = False  # some of the answer was asked of an untrusted worker
         self._router = router
         self._stall_timeout = settings.stall_timeout
-        self._token_ceiling = math.inf
+        self._token_ceiling = self._weight_ceiling = math.inf
         self._finished = False
         self._scope = trio.CancelScope()
         self._stopped: Failure | None = None
@@ -87,7 +97,16 @@ class RequestHandler:
         began = self.first_token is not None or self.outcome == "hung_up"
         seen = Usage(self.request.measure.tokens * began, self.transcript.tokens)
         usage = self.transcript.usage or seen
+        if self._untrusted:
+            usage = self._within_limits(usage)
         return Usage(usage.input, cached=usage.cached) if billed is Billed.INPUT else usage
+
+    def _within_limits(self, usage: Usage) -> Usage:
+        """An untrusted worker cannot spend more of a quota than the request had reserved."""
+        limit, reserved = self.request.max_tokens, self._allowance.reserved
+        output = usage.output if limit is None else min(usage.output, limit * self.request.choices)
+        prompt = min(usage.input, max(reserved - output, 0)) if reserved else usage.input
+        return Usage(prompt, output, min(usage.cached, prompt), min(usage.thinking, output))
 
     @property
     def charged(self) -> int:
@@ -127,6 +146,8 @@ class RequestHandler:
             raise
         finally:
             self.machine.step(flow.Ended(), trio.current_time())
+            for hold in self._holds:
+                hold.shrink_to(0)
 
     async def _drive(self, event: flow.Input) -> None:
         try:
@@ -150,14 +171,18 @@ class RequestHandler:
 
     async def _find_seat(self, queue: flow.Queue) -> flow.Granted:
         if queue.start_over:
-            self._reply.restart()
-            self._hold.shrink_to(self._body_held)
+            self._start_over()
         if self.request.operation.slotless_seconds:
             return flow.Granted(*self._router.any_seat(self.request, self.caller))
         ticket = await self.slot.wait(queue, self.caller, self._reply)
         assert ticket.seat is not None
         needs_trust = self._router.needs_trust(ticket.seat.key, self.request, self.caller)
         return flow.Granted(ticket.seat, ticket.demand, needs_trust)
+
+    def _start_over(self) -> None:
+        self._reply.restart()
+        for hold in self._holds:
+            hold.shrink_to(0)
 
     async def _send_slotless(self, send: flow.Send, seconds: float) -> None:
         with trio.move_on_after(seconds):
@@ -167,37 +192,91 @@ class RequestHandler:
             raise Failure(Kind.TIMEOUT, f"the engine did not answer in {seconds:g} s")
 
     async def _send(self, send: flow.Send) -> None:
-        engine, model, reply = handle_of(send.seat.engine), send.seat.model.name, self._reply
-        self.model, self.worker = plain_name(model), engine.worker.name
-        dialect, body, self._dropped_here = self.request.body_for(engine.worker.dialects)
-        reply.headers["x-tokenferry-model"] = header_text([self.model])
-        reply.headers["x-tokenferry-worker"] = header_text([self.worker])
-        self._name_dropped([])
-        reply.headers["x-tokenferry-queue-ms"] = str(round(self.slot.seconds * 1000))
-        self.transcript.begin_attempt(engine.worker.owner)
-        self._token_ceiling = send.token_ceiling
+        started: Started | None = self._start(send, self.slot.ticket)
+        while started:
+            attempt = started.attempt
+            try:
+                self._adopt(started)
+                started = await self._follow(attempt)
+            except Failure as failure:
+                attempt.close(failure)
+                raise
+            finally:
+                attempt.close()
+                self._drop_standby()
+
+    def _start(self, send: flow.Send, ticket: Ticket | None) -> Started:
+        engine, model = handle_of(send.seat.engine), send.seat.model.name
+        dialect, body, dropped = self.request.body_for(engine.worker.dialects)
         start = Start(0, dialect, engine.id, model, len(body), send.continuation, send.max_tokens)
         start.headers = self.request.engine_headers
-        attempt = LocalAttempt(self._router.fleet, engine.worker, self.slot.ticket)
-        try:
-            attempt.start(start, body)
-            await self._follow(attempt)
-        except Failure as failure:
-            attempt.close(failure)
-            raise
-        finally:
-            attempt.close()
+        attempt = LocalAttempt(self._router.fleet, engine.worker, ticket)
+        attempt.start(start, body)
+        return Started(attempt, send, dropped)
 
-    async def _follow(self, attempt: LocalAttempt) -> None:
+    def _adopt(self, started: Started) -> None:
+        """From here on the answer is this attempt's."""
+        worker, send, headers = started.attempt.worker, started.send, self._reply.headers
+        self.model, self.worker = plain_name(send.seat.model.name), worker.name
+        headers["x-tokenferry-model"] = header_text([self.model])
+        headers["x-tokenferry-worker"] = header_text([self.worker])
+        self._dropped_here = started.dropped
+        self._name_dropped([])
+        headers["x-tokenferry-queue-ms"] = str(round(self.slot.seconds * 1000))
+        self.transcript.begin_attempt(worker.owner)
+        self._token_ceiling, self._weight_ceiling = send.token_ceiling, send.weight_ceiling
+        self._most_held = self.request.operation.max_reply - sum(h.size for h in self._holds)
+        party, pool = self.caller.id, self._budget.replies
+        if not worker.trusted:
+            party = worker.caller.id if worker.caller else worker.id
+            pool, self._untrusted = self._budget.untrusted_replies, True
+        self._holds.append(Hold(self._budget, party, pool))
+
+    async def _follow(self, attempt: LocalAttempt) -> Started | None:
+        """Until the answer is finished, or a standby has taken it over. Returns that one."""
         while not self._finished:
             # A first event that is written through shortens the deadline, and wakes nobody.
             soon = min(self._reply.keep_alive_at, trio.current_time() + self._stall_timeout)
+            if not attempt.worker.suspect:
+                self._drop_standby()
+            elif (standby := self._standby or self._make_standby(attempt)) is not None:
+                if standby.advance():
+                    return self._hand_over(standby)
+                soon = min(soon, trio.current_time() + LOOK_SECONDS)
             wake = min(self.machine.deadline(attempt.last_heard), soon)
             if received := await attempt.receive(self, wake):
+                if self._standby and self._standby.started and received[0] == [attempt.failed]:
+                    return self._hand_over(self._standby)  # rather than begin a third time
                 self.add(*received)
             elif trio.current_time() >= self.machine.deadline(attempt.last_heard):
                 raise self.machine.timeout(attempt.last_heard)
             await self._flush()
+        return None
+
+    def _make_standby(self, attempt: LocalAttempt) -> Standby | None:
+        """None if the answer cannot move, and so can only wait for its worker."""
+        machine = self.machine.fork()
+        silent = Failure(Kind.WORKER_SILENT, "the worker was lost before the answer was finished")
+        action = machine.step(flow.Broke(silent, self._reply.begun), trio.current_time())
+        if isinstance(action, flow.Conclude):  # there is nothing worth waiting for
+            raise silent
+        if isinstance(action, flow.Queue):
+            about = self.request, self.caller, self._router
+            self._standby = Standby(machine, action, *about, self._start, attempt.wake)
+        return self._standby
+
+    def _hand_over(self, standby: Standby) -> Started:
+        assert standby.started
+        self._standby, standby.started.attempt.on_queued = None, None
+        self.machine, self.slot.ticket = standby.machine, standby.slot.ticket
+        if standby.queue.start_over:
+            self._start_over()
+        return standby.started
+
+    def _drop_standby(self) -> None:
+        if self._standby:
+            self._standby.close()
+            self._standby = None
 
     async def _conclude(self, conclude: flow.Conclude) -> None:
         if conclude.estimate:
@@ -221,30 +300,38 @@ class RequestHandler:
 
     def add(self, events: list[Event], weight: int) -> None:
         """The token path. The link's reader calls it, while this request's task is waiting."""
-        transcript = self.machine.transcript
-        self._hold.grow(weight, times=2)
+        transcript, hold = self.machine.transcript, self._holds[-1]
+        if self._standby and events:  # it was asked to continue from an earlier place
+            self._drop_standby()
+        hold.grow(weight)
+        if hold.size > self._weight_ceiling:
+            raise Failure(Kind.ENGINE_ERROR, "the worker wrote past the token limit")
         for received in events:
             if self._finished:
                 return
-            if (event := transcript.admit(received)) is None:
-                self._name_dropped(transcript.dropped)
-                continue
-            if self.first_token is None:
+            event = transcript.admit(received)
+            if self.first_token is None and (event or transcript.holds_events):
                 self.first_token = trio.current_time() - self.arrived
             if type(event) is Done:
-                now = trio.current_time()
-                event.wait_ns = int(self.first_token * 1e9)
-                event.write_ns = int((now - self.arrived - self.first_token) * 1e9)
-                self._reply.add(event)
-                self._finished, self.outcome = True, "ok"
-                self.machine.step(flow.Ended(), now)
+                self._finish(event)
                 return
-            self._reply.add(event)
+            if event:
+                self._reply.add(event)
+            elif type(received) is Dropped:
+                self._name_dropped(transcript.dropped)
             if transcript.tokens > self._token_ceiling:
                 raise Failure(Kind.ENGINE_ERROR, "the worker wrote past the token limit")
-        if self._hold.size > self._most_held:
+        if hold.size > self._most_held:
             most = self.request.operation.max_reply // MIB
             raise Failure(Kind.TOO_LARGE, f"the reply is larger than {most} MiB")
+
+    def _finish(self, done: Done) -> None:
+        now, wait = trio.current_time(), self.first_token or 0
+        done.wait_ns, done.write_ns = int(wait * 1e9), int((now - self.arrived - wait) * 1e9)
+        for event in (*self.transcript.release_calls(), done):
+            self._reply.add(event)
+        self._finished, self.outcome = True, "ok"
+        self.machine.step(flow.Ended(), now)
 
 
 #: By their requests' ids.

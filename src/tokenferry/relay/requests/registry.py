@@ -46,7 +46,8 @@ class RequestRegistry:
         handler, outcome, settings = None, "hung_up", self._router.settings
         try:
             check_capacity()
-            with Hold(self.budget) as hold, closing(Allowance(self._meter, caller)) as allowance:
+            hold, allowance = Hold(self.budget, caller.id), Allowance(self._meter, caller)
+            with hold, closing(allowance):
                 await self._meter.enter(allowance)
                 request = await read(hold)
                 await _reserve_tokens(request, allowance, settings.max_output_tokens)

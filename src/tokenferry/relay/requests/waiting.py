@@ -1,5 +1,6 @@
 """A request's waits for a slot."""
 
+from collections.abc import Callable
 from typing import Final
 
 import trio
@@ -37,6 +38,7 @@ class SlotWait:
         """Return a ticket that has a seat. Meanwhile `reply` is kept alive."""
         self.release()
         self._queue, self._caller, self._granted = queue, caller, trio.Event()
+        self._on_grant: Callable[[], None] = self._granted.set
         since = trio.current_time()
         try:
             ticket = self._join_first(queue.avoid) or await self._join_for_comeback()
@@ -46,6 +48,14 @@ class SlotWait:
             return ticket
         finally:
             self.seconds += trio.current_time() - since
+
+    def join(
+        self, queue: Queue, caller: Caller, avoid: frozenset[int], on_grant: Callable[[], None]
+    ) -> None:
+        """Without waiting. `ticket` is then set, if any engine outside `avoid` could serve it."""
+        self._queue, self._caller, self._on_grant = queue, caller, on_grant
+        if not self._join_first(avoid | queue.avoid):
+            self._join_first(avoid)
 
     async def _wait_in_queue(self, ticket: Ticket, since: float, reply: ClientReply) -> Ticket:
         model, settings = self._request.model, self._router.settings
@@ -59,7 +69,8 @@ class SlotWait:
                 continue
             elif now - servable_at >= settings.model_grace:
                 message = f"the last worker that could serve {model!r} has left"
-                raise self._queue.after or Failure(Kind.UNAVAILABLE, message, retry_after=5)
+                away = self._router.away(model, self._caller)
+                raise self._queue.after or away or Failure(Kind.UNAVAILABLE, message, retry_after=5)
             if now >= deadline:
                 message = f"no slot for {model!r} came free in {settings.queue_timeout:g} s"
                 raise Failure(Kind.UNAVAILABLE, message, retry_after=5)
@@ -105,7 +116,7 @@ class SlotWait:
             retry=self._queue.after is not None,
         )
         try:
-            self._router.fleet.submit(self.ticket, self._granted.set)
+            self._router.fleet.submit(self.ticket, self._on_grant)
         except QueueFull as full:
             if full.own:
                 message = f"you have too many requests waiting for {request.model!r}"

@@ -108,4 +108,16 @@ class Claim(Record, kw_only=True):
     created: float
 
 
-RECORDS: Final[tuple[type[Record], ...]] = (Key, Invite, Redemption, Ban, Claim)
+class Sighting(Record, kw_only=True):
+    """Where a trusted worker last offered the model whose key is the id."""
+
+    kind = "sighting"
+    #: The worker's name, its link's id, and its own id for the engine.
+    worker: str
+    link: str
+    engine: int
+    #: When its last trusted worker left. None while it is on offer.
+    left: float | None = None
+
+
+RECORDS: Final[tuple[type[Record], ...]] = (Key, Invite, Redemption, Ban, Claim, Sighting)

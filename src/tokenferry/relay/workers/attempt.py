@@ -1,6 +1,7 @@
 """One attempt at a request, on one worker."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Final, Protocol
 
 import trio
@@ -36,6 +37,8 @@ class Attempt(Job):
         self._unpaid = 0  # weight received, and not yet credited
         self._taken = 0  # the part of that which the client has
         self._held_back = False
+        #: The worker's own ending, if that was a failure.
+        self.failed: Failed | None = None
 
     @property
     def last_heard(self) -> float | None:
@@ -103,6 +106,7 @@ class Attempt(Job):
         self._open = False
         self.worker.forget(self, cancel=False)
         if isinstance(last, Failed):
+            self.failed = last
             self._release(Outcome(self._health(last.failure()), self.tokens))
             return
         first, usage = self.first_heard or self.heard, last.usage
@@ -161,6 +165,8 @@ class LocalAttempt(Attempt):
         self._unflushed = 0  # the weight that the reader has added and not yet sent
         self._taking = 0  # the weight of what the task is writing
         self._shortcut: Shortcut | None = None
+        #: Called when there is something to receive, for a task that waits on another attempt.
+        self.on_queued: Callable[[], None] | None = None
 
     def _hand_on(self, events: list[Event], cost: int) -> None:
         if self._shortcut is None or not self._open:
@@ -183,6 +189,13 @@ class LocalAttempt(Attempt):
         self._shortcut = None  # or later events would overtake these
         self._queued += 1
         self._send.send_nowait((item, cost))
+        if self.on_queued:
+            self.on_queued()
+
+    def wake(self) -> None:
+        """Make `receive` return, with no events if there are none."""
+        if not self._queued:
+            self._queue([], 0)
 
     async def receive(self, shortcut: Shortcut, deadline: float) -> tuple[list[Event], int] | None:
         """The next events and their weight, or None at the deadline.

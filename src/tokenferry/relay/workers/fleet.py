@@ -42,6 +42,9 @@ class Job(ABC):
         between two tokens would evict the processor's caches for each of them.
         """
 
+    def wake(self) -> None:  # noqa: B027
+        """Its worker has become suspect, or is so no longer."""
+
     @abstractmethod
     def lose(self, kind: Kind = Kind.WORKER_LOST) -> None:
         """The link has ended. Events that came before that still reach the client."""
@@ -61,10 +64,14 @@ class Worker(ABC):
         self.remote = False
         #: An admin has stopped it being given new work.
         self.drained = False
+        #: It has fallen silent or lost its connection. It gets no new work until it is heard again.
+        self.suspect = False
         self.gpus: tuple[Gpu, ...] = ()
         self.since = time.time()
         self.offers: list[EngineOffer] = []
         self.engines: dict[int, Engine] = {}
+        #: Engines that are not on offer, kept so that the answers they still write are counted.
+        self.withdrawn: dict[int, Engine] = {}
 
     @abstractmethod
     def start(self, job: Job, start: Start, body: bytes) -> None:
@@ -86,6 +93,10 @@ class Worker(ABC):
 
     def tick(self) -> None:  # noqa: B027
         """Called once a second."""
+
+    def watch(self) -> bool:
+        """Called twice a second while it is in `Fleet.watched`. Returns whether it is to stay."""
+        return False
 
 
 class EngineHandle(Struct):
@@ -117,12 +128,23 @@ def _bounded(offers: list[EngineOffer]) -> list[EngineOffer]:
     ]
 
 
+def _without_slots(offer: EngineOffer) -> EngineOffer:
+    """Its models stay listed, and requests for them wait or go elsewhere."""
+    models = tuple(structs.replace(model, slots=model.slots and 0) for model in offer.models)
+    return structs.replace(offer, slots=0, models=models)
+
+
 class Fleet:
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self.workers: dict[str, Worker] = {}
         #: Called before the scheduler hears of a change in what a worker offers.
         self.on_offer: Callable[[Worker], None] = lambda worker: None
+        #: Called after that, with each model key that the worker has lost and its engine's id.
+        self.on_offered: Callable[[Worker, dict[str, int]], None] = lambda worker, gone: None
+        #: The workers that are watched closely, because they have jobs.
+        self.watched: set[Worker] = set()
+        self._suspects: set[Worker] = set()
         self._departures: OrderedDict[str, float] = OrderedDict()
 
     @property
@@ -139,30 +161,46 @@ class Fleet:
 
     def leave(self, worker: Worker) -> None:
         self.workers.pop(worker.id, None)
+        self.watched.discard(worker)
         self.offer(worker, [])
 
     def offer(self, worker: Worker, offers: list[EngineOffer]) -> None:
         now = trio.current_time()
         worker.offers = offers = offers if worker.trusted else _bounded(offers)
-        before = {key for engine in worker.engines.values() for key in engine.seats}
+        gone = {key: id for id, engine in worker.engines.items() for key in engine.seats}
         offered = {offer.id: offer for offer in offers if offer.models and not worker.drained}
         self.on_offer(worker)
+        (self._suspects.add if worker.suspect and offered else self._suspects.discard)(worker)
+        granted = []
         for id in worker.engines.keys() - offered.keys():
-            self._wake(self.scheduler.offer(worker.engines.pop(id), 0, (), now))
+            worker.withdrawn[id] = worker.engines.pop(id)
+            granted += self.scheduler.offer(worker.withdrawn[id], 0, (), now)
+        worker.withdrawn = {id: engine for id, engine in worker.withdrawn.items() if engine.busy}
         for id, offer in offered.items():
             if id not in worker.engines:
                 handle = EngineHandle(worker, id, trio.Semaphore(COUNTS_AT_ONCE))
                 engine = Engine(handle, now=now, trusted=worker.trusted, remote=worker.remote)
-                worker.engines[id] = engine
-            self._wake(self.scheduler.offer(worker.engines[id], offer.slots, offer.models, now))
-        for key in before.difference(*(engine.seats for engine in worker.engines.values())):
+                worker.engines[id] = worker.withdrawn.pop(id, engine)
+            usable = _without_slots(offer) if worker.suspect else offer
+            granted += self.scheduler.offer(worker.engines[id], usable.slots, usable.models, now)
+        self._wake(granted)
+        for key in (key for engine in worker.engines.values() for key in engine.seats):
+            gone.pop(key, None)
+        for key in gone:
             self.expect_back(key)
+        self.on_offered(worker, gone)
+
+    def suspect_engines(self) -> frozenset[int]:
+        return frozenset(e.id for worker in self._suspects for e in worker.engines.values())
 
     def expect_back(self, model_key: str) -> None:
         self._departures.pop(model_key, None)
         self._departures[model_key] = trio.current_time()
         if len(self._departures) > _DEPARTURES_KEPT:
             self._departures.popitem(last=False)
+
+    def stop_expecting(self, model_key: str) -> None:
+        self._departures.pop(model_key, None)
 
     def seconds_gone(self, model_key: str) -> float:
         """How long ago a worker last stopped offering a model."""
@@ -179,6 +217,9 @@ class Fleet:
         self._wake(self.scheduler.tick(trio.current_time()))
         for worker in list(self.workers.values()):
             worker.tick()
+
+    def watch(self) -> None:
+        self.watched -= {worker for worker in list(self.watched) if not worker.watch()}
 
     @staticmethod
     def _wake(granted: list[Ticket]) -> None:

@@ -1,27 +1,35 @@
-"""The relay's end of one worker's link."""
+"""The relay's end of one worker's link, which may outlive the connection that it began on."""
 
 import itertools
+import math
+import secrets
 from typing import Final
 
 import trio
 
 from tokenferry import __version__
 from tokenferry.link import frames
-from tokenferry.link.frames import Events, Farewell, Hello, Offers, ProtocolError, Start, Up
+from tokenferry.link.bulk import Joiner
+from tokenferry.link.credit import OVERHEAD, weight
+from tokenferry.link.frames import Events, Farewell, Hello, Offers, Part, ProtocolError, Start, Up
+from tokenferry.link.liveness import TICK, WATCH_TICK
+from tokenferry.relay.access.caller import Caller
 from tokenferry.relay.hypercorn_patches.exchange import SocketExchange
+from tokenferry.relay.settings import RelaySettings
 from tokenferry.relay.workers.fleet import Fleet, Job, Worker
+from tokenferry.relay.workers.waste import ITEM_COST, Waste
 from tokenferry.runtime.link_end import LinkEnd
 from tokenferry.runtime.logs import log
 from tokenferry.turn.failure import Kind
 
 _HELLO_SECONDS: Final = 10.0
 _FAREWELL_SECONDS: Final = 1.0
-#: Credit bounds what a worker sends for its jobs. All else is waste, and a worker that wastes too
-#: much is dismissed. Waste is counted in bytes, plus this for each message and each offered model.
-_ITEM_COST: Final = 1024
-#: The allowance for waste, which is renewed over so many seconds.
-_MOST_WASTE: Final = 2 * 2**20
-_WASTE_SECONDS: Final = 20
+#: After an outage, for the worker to notice that it is over and to dial.
+_REDIAL_SECONDS: Final = 8
+#: An idle worker cannot hear of a request until a whole TLS record of 16 KiB has crossed. On a slow
+#: link that takes a watch tick for each so many bytes.
+_BYTES_PER_WATCH: Final = 4096
+_DEFAULTS: Final = RelaySettings()
 
 
 async def read_hello(socket: SocketExchange) -> Hello | None:
@@ -34,52 +42,110 @@ async def read_hello(socket: SocketExchange) -> Hello | None:
                     return hello
         except ProtocolError:
             pass
-        farewell = Farewell("the relay could not read this worker's hello", final=True)
-        await socket.send(frames.encode([farewell]))
+        await send_farewell(socket, Farewell("the relay could not read this worker's hello", True))
     return None
 
 
+def link_to_resume(fleet: Fleet, hello: Hello, caller: Caller) -> "LinkedWorker | None":
+    """It takes the link's own secret, which begins with its worker's id, and the same key."""
+    worker = fleet.workers.get(hello.secret.partition(b":")[0].decode("latin-1"))
+    if not (isinstance(worker, LinkedWorker) and worker.caller):
+        return None
+    same_key = (worker.caller.key and worker.caller.id) == (caller.key and caller.id)
+    return worker if secrets.compare_digest(worker.secret, hello.secret) and same_key else None
+
+
+async def send_farewell(socket: SocketExchange, farewell: Farewell) -> None:
+    with trio.move_on_after(_FAREWELL_SECONDS):
+        await socket.send(frames.encode([farewell]))
+
+
 class LinkedWorker(Worker):
-    def __init__(self, fleet: Fleet, hello: Hello, *, trusted: bool) -> None:
+    def __init__(
+        self, fleet: Fleet, hello: Hello, *, trusted: bool, settings: RelaySettings = _DEFAULTS
+    ) -> None:
         super().__init__(hello.name, hello.dialects, trusted=trusted)
         self.gpus = hello.gpus
         self._fleet = fleet
+        self._version = min(hello.version, frames.VERSION)
+        resumable = self._version >= frames.RESUMABLE and settings.resume_timeout > 0
+        self.secret = f"{self.id}:{secrets.token_hex(24)}".encode() if resumable else b""
+        self._resume_seconds = math.ceil(settings.resume_timeout) + _REDIAL_SECONDS
+        self._watches_allowed = settings.freeze_timeout / WATCH_TICK
         self._end = LinkEnd(leads=True)
-        self._end.outbox.put(frames.Welcome(min(hello.version, frames.VERSION), __version__))
+        self._end.replay.limit *= resumable
         self._jobs: dict[int, Job] = {}
         self._stream_ids = itertools.count()
-        self._waste = 0
-        self._most_waste = _MOST_WASTE * (32 if trusted else 1)
-        self._scope = trio.CancelScope()
+        self._joiner = Joiner()
+        self._waste = Waste(trusted=trusted)
         self._farewell: Farewell | None = None
+        #: Of its latest connection, or None while it is away and may yet resume.
+        self._scope: trio.CancelScope | None = trio.CancelScope()
+        self._socket: SocketExchange | None = None
+        self._one_connection = trio.Lock()
+        self._bytes_seen = self._silent_watches = 0
 
-    async def serve(self, socket: SocketExchange) -> None:
-        """Returns when the link has ended, with every job on it told so."""
-        self._fleet.join(self)
-        log.info("worker joined", worker=self.name, id=self.id)
+    async def serve(self, socket: SocketExchange, received: int | None = None) -> None:
+        """One connection. `received` is the worker's count of messages, if it resumes the link."""
+        if received is None:
+            self._fleet.join(self)
+            log.info("worker joined", worker=self.name, id=self.id)
+        if self._scope:  # after a change of address, the old connection still looks alive
+            self._scope.cancel()
+        self._scope = scope = trio.CancelScope()
         try:
-            with self._scope:
-                async with trio.open_nursery() as nursery:
-                    nursery.start_soon(self._end.write, socket.send)
-                    await self._read(socket)
-                    nursery.cancel_scope.cancel()
+            with scope:
+                async with self._one_connection:
+                    if received is not None and not self._end.replay.confirm(received):
+                        self.dismiss("too much was lost to resume the link", final=False)
+                    if not self._farewell:
+                        await self._carry(socket, resumed=received is not None)
         finally:
-            self._fleet.leave(self)
-            for job in list(self._jobs.values()):
-                job.lose(Kind.WORKER_SILENT if self._end.liveness.dead else Kind.WORKER_LOST)
-            reason = self._farewell.reason if self._farewell else "the connection closed"
-            log.info("worker left", worker=self.name, id=self.id, reason=reason)
+            if self._scope is scope:
+                self._connection_ended()
         if self._farewell:
-            with trio.move_on_after(_FAREWELL_SECONDS):
-                await socket.send(frames.encode([self._farewell]))
+            await send_farewell(socket, self._farewell)
+
+    async def _carry(self, socket: SocketExchange, *, resumed: bool) -> None:
+        self._socket, self._bytes_seen, self._end.liveness.unheard = socket, 0, 0
+        welcome = frames.Welcome(self._version, __version__, self.secret)
+        welcome.resume_seconds = self._resume_seconds if self.secret else 0
+        if resumed:
+            welcome.received = self._end.replay.received
+            log.info("worker resumed its link", worker=self.name, id=self.id)
+        await socket.send(frames.encode([welcome]))
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._end.write, socket.send)
+            await self._read(socket)
+            nursery.cancel_scope.cancel()
+
+    def _connection_ended(self) -> None:
+        """A killed worker and a dropped network look alike, so its jobs are not lost yet."""
+        self._scope = self._socket = None
+        if self._jobs and self.secret and not self._farewell:
+            log.info("worker away", worker=self.name, id=self.id)
+            self._set_suspect(True)
+        else:
+            self._leave()
+
+    def _leave(self) -> None:
+        self.secret = b""
+        self._fleet.leave(self)
+        for job in list(self._jobs.values()):
+            job.lose(Kind.WORKER_SILENT if self._end.liveness.dead else Kind.WORKER_LOST)
+        reason = self._farewell.reason if self._farewell else "the connection closed"
+        log.info("worker left", worker=self.name, id=self.id, reason=reason)
 
     async def _read(self, socket: SocketExchange) -> None:
         """Never waits for anything but the socket, so no client can hold up another."""
         try:
             while (message := await socket.receive()) is not None:
-                self._end.liveness.unheard = 0
+                self._end.heard()
+                self._silent_watches = 0
+                if self.suspect:
+                    self._set_suspect(False)
                 self._take_message(message)
-                if self._waste > self._most_waste:
+                if self._waste.excessive:
                     raise ProtocolError("a flood of frames")
         except ProtocolError as error:
             self.dismiss(f"the worker sent {error}", final=False)
@@ -93,7 +159,7 @@ class LinkedWorker(Worker):
                 job.flush()
 
     def _take(self, received: list[Up], size: int, served: list[Job]) -> None:
-        now, jobs, useful = trio.current_time(), self._jobs, 0
+        now, jobs, useful, bulk = trio.current_time(), self._jobs, 0, 0
         for frame in received:
             if type(frame) is Events:
                 # An unknown id is a job that was just cancelled. Ids are this link's own, so a
@@ -102,26 +168,59 @@ class LinkedWorker(Worker):
                     job.take(frame.events, now)
                     served.append(job)
                     useful += 1
-            elif type(frame) is Offers:
-                self._waste += _ITEM_COST * (1 + sum(len(offer.models) for offer in frame.engines))
-                if self._waste <= self._most_waste:
-                    self._fleet.offer(self, frame.engines)
-            elif type(frame) is frames.Received:
-                useful += self._end.outbox.received(frame.size)
+                else:
+                    useful += self._waste.excuses(frame.stream, sum(map(weight, frame.events)))
+            elif type(frame) is Part:
+                bulk += len(frame.data)
+                useful += self._take_part(frame, now, served)
+            else:
+                useful += self._take_other(frame)
+        if bulk:
+            self._end.outbox.put(frames.Received(bulk))
         if not useful:
-            self._waste += size + _ITEM_COST
+            self._waste.amount += size + ITEM_COST
         elif useful < len(received):
-            self._waste += size * (len(received) - useful) // len(received)
+            self._waste.amount += size * (len(received) - useful) // len(received)
+
+    def _take_part(self, part: Part, now: float, served: list[Job]) -> bool:
+        """Returns whether it was of use. So does `_take_other`."""
+        if (job := self._jobs.get(part.stream)) is None:  # a character may take four bytes
+            return self._waste.excuses(part.stream, max(len(part.data) // 4, OVERHEAD))
+        if event := self._joiner.add(part):
+            job.take([event], now)
+            served.append(job)
+        return True
+
+    def _take_other(self, frame: Up) -> bool:
+        match frame:
+            case Offers(engines):
+                self._waste.amount += ITEM_COST * (1 + sum(len(each.models) for each in engines))
+                if not self._waste.excessive:
+                    self._fleet.offer(self, engines)
+            case frames.Received(size):
+                return self._end.outbox.received(size)
+            case frames.Beat(received):
+                self._end.replay.confirm(received)
+            case Farewell():
+                self.secret = b""
+        return False
 
     def start(self, job: Job, start: Start, body: bytes) -> None:
+        if self._version >= frames.RESUMABLE and self not in self._fleet.watched:
+            self._fleet.watched.add(self)
+            self._silent_watches = -min(
+                (len(body) + len(start.continuation)) // _BYTES_PER_WATCH, 4
+            )
         job.stream = start.stream = next(self._stream_ids)
         self._jobs[job.stream] = job
         self._end.outbox.start(start, body)
 
     def forget(self, job: Job, *, cancel: bool) -> None:
         del self._jobs[job.stream]
+        self._joiner.forget(job.stream)
         if cancel:
             self._end.outbox.cancel(job.stream)
+            self._waste.note_cancel(job.stream)
         else:
             self._end.outbox.abandon_upload(job.stream)
 
@@ -130,13 +229,50 @@ class LinkedWorker(Worker):
 
     def dismiss(self, reason: str, *, final: bool) -> None:
         self._farewell = self._farewell or Farewell(reason, final)
-        self._fleet.offer(self, [])
-        self._scope.cancel()
+        if self._scope:
+            self._fleet.offer(self, [])
+            self._scope.cancel()
+        elif self.id in self._fleet.workers:
+            self._leave()
 
     def move_on(self) -> None:
+        self.secret = b""  # a draining relay takes no connection
         self._end.outbox.put(frames.Leaving())
 
+    def watch(self) -> bool:
+        if self._socket:
+            self._end.send_beat(busy=bool(self._jobs))
+            self._silent_watches = 0 if self._bytes_arrived() else self._silent_watches + 1
+        if self._jobs and self._silent_watches >= self._watches_allowed and not self.suspect:
+            log.info("worker suspect", worker=self.name, id=self.id)
+            self._set_suspect(True)
+        return bool(self._jobs)
+
     def tick(self) -> None:
-        self._waste = max(self._waste - self._most_waste // _WASTE_SECONDS, 0)
-        if not self._end.tick():
+        self._waste.tick()
+        if self._bytes_arrived():
+            self._silent_watches = 0
+        alive = self._end.tick(busy=bool(self._jobs))
+        if self._scope is None:
+            overdue = self._end.liveness.unheard * TICK > self._resume_seconds
+            if overdue or not (self._jobs and self.secret):
+                self._leave()
+        elif not alive and self._jobs and self.secret:
+            self._scope.cancel()
+        elif not alive:
             self.dismiss("no heartbeat", final=False)
+
+    def _bytes_arrived(self) -> bool:
+        """Since the last look. One message can take many seconds on a slow link."""
+        before = self._bytes_seen
+        if self._socket:
+            self._bytes_seen = self._socket.connection.bytes_received
+        if arrived := self._bytes_seen != before:
+            self._end.liveness.unheard = 0
+        return arrived
+
+    def _set_suspect(self, suspect: bool) -> None:
+        self.suspect = suspect
+        self._fleet.offer(self, self.offers)
+        for job in list(self._jobs.values()):
+            job.wake()

@@ -1,6 +1,7 @@
 """From the name that a client used to the models that may answer it."""
 
 import re
+import time
 from collections.abc import Iterable, Iterator
 from typing import Final
 
@@ -11,12 +12,15 @@ from tokenferry.pipeline.request import ClientRequest
 from tokenferry.relay.access.authenticator import Authenticator
 from tokenferry.relay.access.caller import Caller
 from tokenferry.relay.settings import RelaySettings
+from tokenferry.relay.workers.absences import Absences
 from tokenferry.relay.workers.fleet import Fleet
 from tokenferry.scheduler import Demand, Seat
 from tokenferry.turn.failure import Failure, Kind, invalid, uncarried
 from tokenferry.turn.models import TOOLS, VISION, Listing, matches, model_key, plain_name
 
 _NAMES_SHOWN: Final = 40
+#: OpenAI's and Anthropic's SDKs obey a wait of up to 60 s.
+_AWAY_RETRY_SECONDS: Final = 30
 _MAX_NAME: Final = 256
 #: Claude Code marks a long context with a tag such as `[1m]`, and at times leaves that on the name.
 _CONTEXT_TAG: Final = re.compile(r"(?<=.)\[\d+[km]\]\Z", re.IGNORECASE)
@@ -27,7 +31,14 @@ def _is_glob(name: str) -> bool:
 
 
 class Router:
-    def __init__(self, fleet: Fleet, authenticator: Authenticator, settings: RelaySettings) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        authenticator: Authenticator,
+        settings: RelaySettings,
+        absences: Absences | None = None,
+    ) -> None:
+        self._absences = absences
         self._authenticator = authenticator
         self.fleet = fleet
         self.configure(settings)
@@ -82,8 +93,15 @@ class Router:
         ]
 
     def servable(self, demands: Iterable[Demand], avoid: frozenset[int]) -> Iterator[Demand]:
+        """Best first, except that those which only a suspect worker could serve come last."""
+        can_serve = self.fleet.scheduler.can_serve
         avoiding = (demand._replace(avoid=avoid) if avoid else demand for demand in demands)
-        return filter(self.fleet.scheduler.can_serve, avoiding)
+        found = filter(can_serve, avoiding)
+        if suspect := self.fleet.suspect_engines():
+            return iter(
+                sorted(found, key=lambda d: not can_serve(d._replace(avoid=avoid | suspect)))
+            )
+        return found
 
     def awaited(self, demands: Iterable[Demand]) -> Demand | None:
         """A demand for a model whose last worker has only just left."""
@@ -105,6 +123,8 @@ class Router:
             return Failure(Kind.UNSUPPORTED, message, field="tools" if need == TOOLS else None)
         unguarded = (d._replace(trusted_only=False) for d in self.demands(request, caller))
         if self._guards_tools(request, caller) and any(self.servable(unguarded, frozenset())):
+            if away := self.away(request.model, caller):
+                return away
             message = (
                 f"only untrusted workers serve {request.model!r}, and one could answer with a "
                 "harmful tool call. To accept that, send the header `X-Tokenferry-Untrusted-Tools: "
@@ -123,12 +143,26 @@ class Router:
         if not self._targets(name, caller):
             message = f"you may not use the model {name!r}; {self.available(caller)}"
             return Failure(Kind.FORBIDDEN, message, field="model")
+        if away := self.away(name, caller):
+            return away
         problem = "not found"
         if any(self.fleet.listing(key) for key, _ in self._targets(name, caller)):
             why = "your key is private" if caller.terms.private else "its name is reserved"
             problem = f"is shared only by untrusted workers, and {why}"
         message = f"model {name[:_MAX_NAME]!r} {problem}; {self.available(caller)}"
         return Failure(Kind.MODEL_NOT_FOUND, message, field="model")
+
+    def away(self, name: str, caller: Caller) -> Failure | None:
+        """The error for a model that a trusted worker has lately left, and may return to."""
+        keys = (key for key, _ in self._targets(name, caller))
+        left = (
+            max(filter(None, map(self._absences.since, keys)), default=0) if self._absences else 0
+        )
+        if time.time() - left >= self.settings.model_away_hours * 3600:
+            return None
+        since = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(left))
+        message = f"the model {name!r} is away: no trusted worker has offered it since {since}"
+        return Failure(Kind.UNAVAILABLE, message, retry_after=_AWAY_RETRY_SECONDS)
 
     def available(self, caller: Caller) -> str:
         names = [plain_name(listing.model.name) for listing in self.listings(caller)]

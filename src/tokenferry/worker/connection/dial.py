@@ -13,7 +13,7 @@ from tokenferry.link import frames
 from tokenferry.runtime.settings import UsageError
 from tokenferry.worker.connection.transport import Disconnected, RelayTransport
 
-_CONNECT_SECONDS: Final = 15.0
+CONNECT_SECONDS: Final = 15.0
 _CLOSE_SECONDS: Final = 1.0
 _HANDSHAKE_BYTES: Final = 2**20
 _LAST_LOOK_SECONDS: Final = 0.1
@@ -21,8 +21,13 @@ _NO_HANDSHAKE: Final = "it did not open a WebSocket; check the URL, and whether 
 
 
 class Socket:
-    def __init__(self, connection: trio_websocket.WebSocketConnection) -> None:
+    def __init__(self, connection: trio_websocket.WebSocketConnection, stream: "_Opening") -> None:
         self._connection = connection
+        self._stream = stream
+
+    @property
+    def bytes_received(self) -> int:
+        return self._stream.received
 
     async def send(self, message: bytes) -> None:
         # The reader still has the relay's last words to take, and then ends the link.
@@ -46,6 +51,7 @@ class _Opening(trio.abc.Stream):
     def __init__(self, stream: trio.abc.Stream) -> None:
         self._stream = stream
         self.allowance: int | None = _HANDSHAKE_BYTES  # None once the handshake is over
+        self.received = 0
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         await self._stream.send_all(data)
@@ -58,6 +64,7 @@ class _Opening(trio.abc.Stream):
             data = await self._stream.receive_some(max_bytes)
         except trio.BrokenResourceError:
             data = b""
+        self.received += len(data)
         if self.allowance is not None:
             self.allowance -= len(data)
             if not data or self.allowance < 0:
@@ -84,7 +91,9 @@ def _refusal(rejection: trio_websocket.ConnectionRejected) -> Exception:
 
 
 @contextlib.asynccontextmanager
-async def dial(transport: RelayTransport, key: str | None) -> AsyncIterator[Socket]:
+async def dial(
+    transport: RelayTransport, key: str | None, seconds: float = CONNECT_SECONDS
+) -> AsyncIterator[Socket]:
     """Raises `Disconnected` if trying again may help, and `UsageError` if it cannot."""
     # Cloudflare challenges a visitor that has no User-Agent.
     headers = [(b"user-agent", f"tokenferry/{__version__}".encode())]
@@ -93,7 +102,7 @@ async def dial(transport: RelayTransport, key: str | None) -> AsyncIterator[Sock
     try:
         with contextlib.ExitStack() as sockets:
             async with trio.open_nursery() as nursery:
-                with trio.move_on_after(_CONNECT_SECONDS) as patience:
+                with trio.move_on_after(seconds) as patience:
                     stream = _Opening(await transport.open(sockets))
                     connection = await trio_websocket.wrap_client_stream(
                         nursery,
@@ -107,8 +116,8 @@ async def dial(transport: RelayTransport, key: str | None) -> AsyncIterator[Sock
                     )
                     stream.allowance, opened = None, True
                 if patience.cancelled_caught:
-                    raise Disconnected(f"it did not answer in {_CONNECT_SECONDS:g} s")
-                yield Socket(connection)
+                    raise Disconnected(f"it did not answer in {seconds:g} s")
+                yield Socket(connection, stream)
                 nursery.cancel_scope.cancel()
     except BaseExceptionGroup as group:
         # A failure that meets a cancellation is no longer news, and must not escape with it.

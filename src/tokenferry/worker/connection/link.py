@@ -1,14 +1,16 @@
-"""The worker's end of one link."""
+"""The worker's end of one link, which may outlive the connection that it began on."""
 
 import io
 from collections.abc import Awaitable, Callable
-from typing import Final
+from typing import Final, NoReturn
 
 import trio
+from msgspec import structs
 
 from tokenferry.link import frames
+from tokenferry.link.bulk import PacedOutbox
 from tokenferry.link.frames import COUNTS_AT_ONCE, EngineOffer, Hello, ProtocolError, Start
-from tokenferry.link.liveness import TICK
+from tokenferry.link.liveness import TICK, WATCH_TICK
 from tokenferry.runtime.link_end import LinkEnd
 from tokenferry.runtime.settings import UsageError
 from tokenferry.turn.events import Failed
@@ -17,6 +19,12 @@ from tokenferry.worker.connection.dial import Socket
 from tokenferry.worker.connection.transport import Disconnected
 from tokenferry.worker.jobs.sender import Sender
 
+#: With jobs running, a connection that is silent for so many watch ticks (5 s) is replaced.
+_SILENT_WATCHES: Final = 10
+#: More than beats amount to between two watch ticks, so a request is arriving.
+_REQUEST_BYTES: Final = 256
+#: However long a relay offers to wait, jobs hold the GPU no longer without it.
+_LONGEST_OUTAGE: Final = 600
 #: All the request bodies that one relay may make this worker hold.
 _BODY_BUDGET: Final = 2**30
 #: Each start earns a reply, so a relay that asks and never reads would fill this worker's memory.
@@ -33,83 +41,155 @@ class _Stream:
 
 
 class Link:
+    """Its jobs run in `nursery`, and go on writing into their credit while it has no connection."""
+
     def __init__(
         self,
-        socket: Socket,
+        nursery: trio.Nursery,
         hello: Hello,
         offers: Callable[[], list[EngineOffer]],
         run_job: Callable[[Start, Sender, bytes], Awaitable[None]],
         job_ended: Callable[[], None],
     ) -> None:
-        self._socket, self._hello = socket, hello
+        self._nursery, self._hello = nursery, hello
         self._offers, self._run_job, self._job_ended = offers, run_job, job_ended
         self._end = LinkEnd(leads=False)
+        assert isinstance(self._end.outbox, PacedOutbox)
+        self._outbox = self._end.outbox
         self.streams: dict[int, _Stream] = {}
         self.welcomed = trio.Event()
         #: The relay is draining, so it is time to dial again.
         self.leaving = trio.Event()
+        #: The relay still waits for events, although their jobs may have ended here.
+        self.awaited = False
+        self._welcome = frames.Welcome(1)
+        self._connected = self._over = False
         self._held = 0
         self._unanswered = 0
-
-    async def run(self) -> None:
-        """Raises `Disconnected` or `UsageError`, unless `close` ends it. Its jobs end with it."""
-        await self._socket.send(frames.encode([self._hello]))
         self.offer()
-        async with trio.open_nursery() as self._nursery:
-            self._nursery.start_soon(self._write)
-            self._nursery.start_soon(self._beat)
-            try:
-                while True:
-                    message = await self._socket.receive()
-                    self._end.liveness.unheard = 0
-                    for frame in frames.decode_down(message):
-                        self._take(frame)
-            except ProtocolError as error:
-                raise Disconnected(f"the relay sent {error}") from None
+
+    @property
+    def seconds_to_resume(self) -> float:
+        """For how long a new connection could still carry its answers on. Zero if it could not."""
+        if self._over or self.leaving.is_set() or not (self.awaited and self._welcome.secret):
+            return 0
+        allowed = min(self._welcome.resume_seconds, _LONGEST_OUTAGE)
+        return max(allowed - self._end.liveness.unheard * TICK, 0)
+
+    async def run(self, socket: Socket) -> None:
+        """One connection. Raises `Disconnected` or `UsageError`, unless `close` ends it."""
+        secret, received = self._welcome.secret, self._end.replay.received
+        hello = structs.replace(self._hello, secret=secret, received=received)
+        try:
+            await socket.send(frames.encode([hello]))
+            if secret:
+                await self._resume(socket)
+            self._connected, self._end.liveness.unheard = True, 0
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._write, socket, nursery.cancel_scope)
+                nursery.start_soon(self._watch, socket)
+                await self._read(socket)
+        except* ProtocolError as errors:
+            self._over = True
+            raise Disconnected(f"the relay sent {errors.exceptions[0]}") from None
+        finally:
+            self._connected = False
+
+    async def _resume(self, socket: Socket) -> None:
+        with trio.move_on_after(_SILENT_WATCHES * WATCH_TICK):
+            match frames.decode_down(await socket.receive()):
+                case [frames.Welcome(received=int(count))] if self._end.replay.confirm(count):
+                    return self._end.send_beat()
+            self._over = True
+            raise Disconnected("the relay has moved its answers elsewhere")
+        raise Disconnected("the relay did not answer")
 
     def offer(self) -> None:
-        self._end.outbox.put(frames.Offers(self._offers()))
+        self._outbox.put(frames.Offers(self._offers()))
 
     def close(self) -> None:
         """Send what is pending, then hang up. The relay moves unfinished answers elsewhere."""
+        self._over = True
+        if not self._connected:
+            self._nursery.cancel_scope.cancel()
+        elif self._welcome.secret:  # or the relay would wait for it to be resumed
+            self._outbox.put(frames.Farewell("the worker closed the link"))
         self._end.finish()
 
-    async def _send(self, message: bytes) -> None:
-        await self._socket.send(message)
-        self._unanswered = 0
+    async def _read(self, socket: Socket) -> NoReturn:
+        while True:
+            message = await socket.receive()
+            if self.welcomed.is_set():
+                self._end.heard()
+            for frame in frames.decode_down(message):
+                self._take(frame)
 
-    async def _write(self) -> None:
-        await self._end.write(self._send)
-        await self._socket.close()
-        self._nursery.cancel_scope.cancel()
+    async def _write(self, socket: Socket, connection: trio.CancelScope) -> None:
+        async def send(message: bytes) -> None:
+            await socket.send(message)
+            self._unanswered = 0
 
-    async def _beat(self) -> None:
-        while self._end.tick():  # noqa: ASYNC110
+        await self._end.write(send)
+        await socket.close()
+        connection.cancel()
+
+    async def keep_time(self) -> NoReturn:
+        """Runs for the link's whole life, with a connection or without."""
+        while True:
             await trio.sleep(TICK)
-        raise Disconnected("the relay stopped answering")
+            self._end.tick()
+
+    async def _watch(self, socket: Socket) -> NoReturn:
+        """Goes by bytes, since one message can take many seconds on a slow link."""
+        seen, silent = socket.bytes_received, 0
+        while True:
+            await trio.sleep(WATCH_TICK)
+            arrived, seen = socket.bytes_received - seen, socket.bytes_received
+            if arrived:
+                self._end.liveness.unheard = 0
+            silent = 0 if arrived or not self.seconds_to_resume else silent + 1
+            if self._end.liveness.dead or silent >= _SILENT_WATCHES:
+                raise Disconnected("the relay stopped answering")
+            if self.awaited or (self._outbox.paced and arrived > _REQUEST_BYTES):
+                self._end.send_beat()
 
     def _take(self, frame: frames.Down) -> None:
         match frame:
             case frames.Credit(id, amount) if stream := self.streams.get(id):
                 stream.sender.credit(amount)
             case Start():
+                self.awaited = self._outbox.paced
                 self._begin(frame)
             case frames.Piece(id, data):
                 self._receive(id, data)
-            case frames.Cancel(id) if stream := self.streams.get(id):
-                stream.sender.ended = True
-                stream.scope.cancel()
-                self._forget(stream)
-            case frames.Beat():
+            case frames.Cancel(id):
+                self._cancel(id)
+            case frames.Received():
+                self._outbox.parts_received()
+            case frames.Beat(received, busy):
+                self._end.replay.confirm(received)
                 self._end.beat()
-            case frames.Welcome():
+                if self.awaited and not busy:
+                    self.awaited = False
+                    self._job_ended()
+            case frames.Welcome(version, secret=secret) if not self.welcomed.is_set():
+                self._welcome, self._outbox.paced = frame, version >= frames.RESUMABLE
+                self._end.replay.limit *= bool(secret)
                 self.welcomed.set()
             case frames.Leaving():
                 self.leaving.set()
             case frames.Farewell(reason, True):
                 raise UsageError(f"the relay sent this worker away: {reason}")
             case frames.Farewell(reason):
+                self._over = True
                 raise Disconnected(reason)
+
+    def _cancel(self, id: int) -> None:
+        self._outbox.bulk.pop(id, None)
+        if stream := self.streams.get(id):
+            stream.sender.ended = True
+            stream.scope.cancel()
+            self._forget(stream)
 
     def _begin(self, start: Start) -> None:
         if start.stream in self.streams:
@@ -117,12 +197,12 @@ class Link:
         self._unanswered += 1
         if self._unanswered > _MOST_UNANSWERED:
             raise ProtocolError("requests without reading the answers")
-        sender = Sender(self._end.outbox, start.stream)
+        sender = Sender(self._outbox, start.stream)
         stream = _Stream(start, sender)
-        offers = self._offers()
+        offers, unfinished = self._offers(), max(len(self.streams), len(self._outbox.bulk))
         if not any(offer.id == start.engine for offer in offers):
             sender.put(Failed(Kind.DECLINED, "the worker is not taking requests"))
-        elif len(self.streams) >= sum(offer.capacity + COUNTS_AT_ONCE for offer in offers):
+        elif unfinished >= sum(offer.capacity + COUNTS_AT_ONCE for offer in offers):
             sender.put(Failed(Kind.DECLINED, "the worker has no free slot"))
         elif self._held + stream.size > _BODY_BUDGET:
             sender.put(Failed(Kind.DECLINED, "the worker is holding too many large requests"))
@@ -132,7 +212,7 @@ class Link:
             self._receive(start.stream, b"")
 
     def _receive(self, id: int, data: bytes) -> None:
-        self._end.outbox.acknowledge(len(data))
+        self._outbox.acknowledge(len(data))
         if (stream := self.streams.get(id)) is None or stream.body is None:
             return
         stream.body.write(data)

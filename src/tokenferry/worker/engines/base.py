@@ -54,6 +54,11 @@ class Engine(ABC):
         self.root = "/v1"
         self.lessons = Lessons()
 
+    @property
+    def probe_path(self) -> str:
+        """A question that costs it next to nothing."""
+        return f"{self.root}/models"
+
     @staticmethod
     def key_headers(key: str | None) -> dict[str, str]:
         return {"Authorization": f"Bearer {key}"} if key else {}

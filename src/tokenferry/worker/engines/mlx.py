@@ -15,6 +15,7 @@ from tokenferry.worker.settings import EngineSettings
 
 class MlxRunner(Engine):
     kind = "mlx"
+    probe_path = "/v1/status"
     renders_prompts = takes_any_limit = True
     most_abilities = frozenset({"generate", "count", RAW, PREFILL, TOOLS, THINKING})
 

@@ -20,6 +20,7 @@ from tokenferry.worker.engines.base import Discovery, Engine
 from tokenferry.worker.engines.by_hand import with_extra_models
 from tokenferry.worker.engines.detect import detect
 from tokenferry.worker.engines.endpoint import Busy, Slow, Unreachable, open_client
+from tokenferry.worker.engines.freezes import FreezeWatch
 from tokenferry.worker.notices import describe_model, say
 from tokenferry.worker.settings import EngineSettings
 
@@ -50,6 +51,7 @@ class EngineMonitor:
         #: Set once the first look is over, whatever it found.
         self.looked = trio.Event()
         self.look_again = Wakeup()
+        self.freeze_watch = FreezeWatch(self._frozen)
         #: By model, whether the engine continues a begun answer, once that has been probed.
         self.continues: dict[str, bool] = {}
         self.expected = expected
@@ -110,6 +112,9 @@ class EngineMonitor:
             self._engine, found = await detect(client, self.address, self.settings)
             self.continues.clear()
         return found
+
+    def _frozen(self) -> None:
+        self._withdraw("it has frozen")
 
     def _withdraw(self, problem: str) -> None:
         if problem != self._problem and (self.expected or self._engine):

@@ -76,6 +76,7 @@ def _number_in(variable: str) -> int | None:
 
 class Ollama(Engine):
     kind = "ollama"
+    probe_path = "/api/version"
     renders_prompts = takes_any_limit = True
     most_abilities = asking.abilities_of(None) | {"describe"}
 

@@ -63,20 +63,25 @@ class Job:
         request = incoming.request
         slot = request.operation not in ("count", "describe")
         async with self._monitor.use(self._start.model, slot=slot) as (engine, model):
-            request.model = model.name
-            if is_load_only(request) and incoming.dialect.name not in model.abilities:
-                self._sender.put(Done())  # only Ollama loads on request
-            elif (
-                request.operation == "count" and (tokens := await engine.count(request)) is not None
-            ):
-                self._sender.put(Done(usage=Usage(tokens)))
-            else:
-                asking = Asking(engine, model, self._start.max_tokens, lambda: self._read(body))
-                noted = await self._check_prefill(engine, model, request)
-                try:
-                    await self._ask(engine, model, asking, asking.prepare(incoming), noted)
-                except Failure as failure:
-                    raise await self._explain(failure, engine, model, request) from None
+            with self._monitor.freeze_watch.watching(engine):
+                await self._serve_on(engine, model, incoming, body)
+
+    async def _serve_on(
+        self, engine: Engine, model: Model, incoming: Incoming, body: bytes
+    ) -> None:
+        request = incoming.request
+        request.model = model.name
+        if is_load_only(request) and incoming.dialect.name not in model.abilities:
+            self._sender.put(Done())  # only Ollama loads on request
+        elif request.operation == "count" and (tokens := await engine.count(request)) is not None:
+            self._sender.put(Done(usage=Usage(tokens)))
+        else:
+            asking = Asking(engine, model, self._start.max_tokens, lambda: self._read(body))
+            noted = await self._check_prefill(engine, model, request)
+            try:
+                await self._ask(engine, model, asking, asking.prepare(incoming), noted)
+            except Failure as failure:
+                raise await self._explain(failure, engine, model, request) from None
 
     async def _read(self, body: bytes) -> Incoming:
         if (dialect := DIALECTS.get(self._start.dialect)) is None:
@@ -134,8 +139,10 @@ class Job:
     async def _call(self, engine: Engine, outgoing: Outgoing, *, cold: bool) -> None:
         reader, sender, endpoint = outgoing.reader, self._sender, engine.endpoint
         headers = endpoint.headers | engine_headers(self._start.headers.get)
+        freeze_watch = self._monitor.freeze_watch
 
         def take(data: bytes) -> bool:
+            freeze_watch.heard = True
             try:
                 reader.feed(data)
             finally:

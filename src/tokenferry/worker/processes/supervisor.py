@@ -72,6 +72,7 @@ class Supervisor(EngineMonitor):
         self._refusing_until = -math.inf
         self._stopped = trio.Event()
         self._stopped.set()
+        self._froze = trio.Event()
         self._kind: str = "command" if settings.kind == "auto" else settings.kind
         self._found = Discovery(1, [Model(launch.model, ASSUMED | {"count"})])
         self.publish()
@@ -164,7 +165,7 @@ class Supervisor(EngineMonitor):
         """One life of the engine. If it failed, for how long it was ready: negative for never."""
         launch, port = self.launch, free_port()
         self.address, self._engine = self.address._replace(port=port), None
-        self._stopped, self.problem = trio.Event(), ""
+        self._stopped, self._froze, self.problem = trio.Event(), trio.Event(), ""
         say(f"Starting {launch.model}.")
         try:
             async with open_child(
@@ -173,6 +174,7 @@ class Supervisor(EngineMonitor):
                 try:
                     async with trio.open_nursery() as nursery:
                         nursery.start_soon(self._await_exit, self.child)
+                        nursery.start_soon(self._await_freeze)
                         nursery.start_soon(self._observe, client)
                         reason = await self._serve()
                         self._admitting = False
@@ -200,6 +202,13 @@ class Supervisor(EngineMonitor):
     @staticmethod
     async def _await_exit(child: Child) -> NoReturn:
         raise _Broken(f"it exited with status {await child.wait()}")
+
+    def _frozen(self) -> None:
+        self._froze.set()
+
+    async def _await_freeze(self) -> NoReturn:
+        await self._froze.wait()
+        raise _Broken("it stopped answering in the middle of its work")
 
     async def _observe(self, client: httpx2.AsyncClient) -> NoReturn:
         """Wait until it is ready, and from then on keep its offer current."""

@@ -8,7 +8,7 @@ from quart import Blueprint, Response
 from tokenferry.link import frames
 from tokenferry.relay.web.routes import errors
 from tokenferry.relay.web.routes.context import Context, audience
-from tokenferry.relay.workers.link import LinkedWorker, read_hello
+from tokenferry.relay.workers.link import LinkedWorker, link_to_resume, read_hello, send_farewell
 from tokenferry.relay.workers.uberlama.worker import UberlamaWorker, read_inventory
 from tokenferry.turn.failure import Failure
 
@@ -25,11 +25,19 @@ REFUSAL_SECONDS: Final = 3.0
 @routes.websocket(frames.PATH)
 @audience("worker")
 async def link(context: Context) -> None:
-    with context.relay.admission.entering(context.caller) as trusted:
-        if hello := await read_hello(context.socket):
-            worker = LinkedWorker(context.relay.fleet, hello, trusted=trusted)
-            context.relay.admission.review(worker, context.caller)
-            await worker.serve(context.socket)
+    relay, caller, socket = context.relay, context.caller, context.socket
+    with relay.admission.entering(caller) as trusted:
+        if (hello := await read_hello(socket)) is None:
+            return
+        if not hello.secret:
+            worker = LinkedWorker(relay.fleet, hello, trusted=trusted, settings=relay.settings)
+            relay.admission.review(worker, caller)
+            await worker.serve(socket)
+        elif resumed := link_to_resume(relay.fleet, hello, caller):
+            resumed.caller = caller  # its address may have changed
+            await resumed.serve(socket, hello.received)
+        else:
+            await send_farewell(socket, frames.Farewell("there is no such link to resume"))
 
 
 @uberlama_routes.websocket("/publish")
