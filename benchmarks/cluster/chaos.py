@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from benchmarks.cluster.rig import Cluster, running_cluster
+from benchmarks.survival.answers import PROMPT_TOKENS, tokens_in
 from benchmarks.survival.clients import Stream, fetch_all, streams
-from benchmarks.survival.engine import PROMPT_TOKENS, Oracle, tokens_in
+from benchmarks.survival.engine import Oracle
 from benchmarks.survival.plans import read_plan
 from tests.support.nginx import Nginx, nginx
 

@@ -1,1 +1,1 @@
-"""Benchmarks of failover and scheduling: `chaos`, `fleet` and `decisions`."""
+"""Benchmarks of failover and scheduling: `chaos`, `slow_links`, `fleet` and `decisions`."""

@@ -1,31 +1,35 @@
-"""Streams text through a relay while its workers are killed, frozen and restarted.
+"""Streams text and tool calls through a relay while its workers, engines and links fail.
 
-Exits with 1 unless every answer is exact and the median pause after a kill is under 250 ms.
+Exits with 1 unless every answer is exact, the median pause is under 250 ms after a kill and under
+3 s after a frozen worker, and no pause is above 20 s.
 """
 
 import asyncio
 import statistics
 import sys
-import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass, field
-from itertools import islice, pairwise, takewhile
+from itertools import islice, takewhile
 
-from benchmarks.survival import victims
 from benchmarks.survival.clients import Stream, fetch_all, streams
-from benchmarks.survival.engine import Oracle
+from benchmarks.survival.engine import Attempt
+from benchmarks.survival.machines import BLOWS, Blow, Machine, torment
+from benchmarks.survival.pauses import Pause, blows_to, pause_after, pauses_in
 from benchmarks.survival.plans import read_plan
-from benchmarks.survival.victims import Blow
+from benchmarks.survival.rig import running_rig
+from tests.support.shaping import FAST, SLOW
 
-PAUSE_TARGET = 0.25
+MEDIAN_TARGETS = {"kill": 0.25, "worker freeze": 3.0}
+LONGEST_TARGET = 20.0
+SLOW_WORKER = "slow"
 
 
 @dataclass
 class Plan:
     streams: int = 10_000
+    #: One of them is on a slow link, with a quarter of the slots: what that link can carry.
     workers: int = 8
     slots: int = 32
     at_once: int = 100
@@ -38,80 +42,118 @@ class Plan:
 
 @dataclass
 class Report:
-    oracle: Oracle
+    plan: Plan
     blows: list[Blow] = field(default_factory=list)
     streams: list[Stream] = field(default_factory=list)
+    #: By question.
+    attempts: dict[str, list[Attempt]] = field(default_factory=lambda: defaultdict(list))
     seconds: float = 0.0
 
     @property
     def faults(self) -> list[str]:
-        return [f"{s.dialect} {s.question} {fault}" for s in self.streams if (fault := s.fault)]
+        return [
+            f"{stream.dialect} {stream.question} after {self._causes(stream)}: {fault}"
+            for stream in self.streams
+            if (fault := stream.fault)
+        ]
 
-    @property
-    def continued(self) -> list[Stream]:
-        return [s for s in self.streams if self.oracle.continued(s.question)]
+    def served_by(self, worker: str) -> int:
+        return sum(any(a.worker == worker for a in each) for each in self.attempts.values())
 
     def pauses(self, kind: str) -> list[float]:
-        """As clients saw them: from a stricken worker's last piece to its successor's first."""
-        found = []
-        for stream in self.streams:
-            for lost, heir in pairwise(self.oracle.attempts[stream.question]):
-                blows = [b for b in self.blows if b.victim == lost.worker and b.when < heir.started]
-                if blows and blows[-1].kind == kind and heir.offset > lost.offset:
-                    found.append(stream.pause_at(heir.offset))
-        return sorted(pause for pause in found if pause is not None)
+        """One for each stream that a blow of this kind struck."""
+        return [
+            pause_after(stream, blow, self.plan.tokens_per_second)
+            for stream in self.streams
+            for blow in self._blows_to(stream)
+            if blow.kind == kind
+        ]
+
+    def longest(self) -> tuple[Pause, Stream]:
+        """In any stream, struck or not, the wait for its first piece included."""
+        rate = self.plan.tokens_per_second
+        return max(((max(pauses_in(s, rate)), s) for s in self.streams), key=lambda pair: pair[0])
+
+    def misses(self) -> Iterable[str]:
+        if len(self.streams) < self.plan.streams:
+            yield f"only {len(self.streams)} of {self.plan.streams} streams were begun"
+        if self.faults:
+            yield "not every answer is exact"
+        for kind, target in MEDIAN_TARGETS.items():
+            if not (pauses := self.pauses(kind)):
+                yield f"no {kind} struck a stream"
+            elif statistics.median(pauses) >= target:
+                yield f"the median pause after a {kind} is not under {target:g} s"
+        if self.longest()[0].seconds > LONGEST_TARGET:
+            yield f"a pause is above {LONGEST_TARGET:g} s"
 
     def lines(self) -> Iterable[str]:
         faults, total = self.faults, len(self.streams)
+        calling = [stream for stream in self.streams if stream.tools]
         yield f"exact: {total - len(faults)}/{total} in {self.seconds:.0f} s"
-        yield f"blows: {dict(Counter(blow.kind for blow in self.blows))}"
-        by_dialect = Counter(stream.dialect for stream in self.continued)
-        yield f"continued: {by_dialect.total()} {dict(by_dialect)}"
-        for kind in ("kill", "freeze", "restart"):
-            if pauses := self.pauses(kind):
-                middle, most = statistics.median(pauses) * 1000, pauses[-1] * 1000
-                yield f"pause after a {kind}: median {middle:.0f} ms, longest {most:.0f} ms"
+        yield f"of those with calls: {sum(not s.fault for s in calling)}/{len(calling)}"
+        yield f"on the slow link: {self.served_by(SLOW_WORKER)}"
+        moved = [s for s in self.streams if len(self.attempts[s.question]) > 1]
+        continued = Counter(
+            s.dialect for s in moved if any(a.offset for a in self.attempts[s.question])
+        )
+        yield f"taken up again: {len(moved)}, {sum(s.tools for s in moved)} of them with calls"
+        yield f"continued from text: {continued.total()} {dict(continued)}"
+        yield f"{'blow':<14} dealt  streams  median pause  longest"
+        dealt = Counter(blow.kind for blow in self.blows)
+        for kind in dict.fromkeys(BLOWS):
+            pauses = self.pauses(kind)
+            times = f"{statistics.median(pauses):12.2f} s{max(pauses):7.2f} s" if pauses else ""
+            yield f"{kind:<14}{dealt[kind]:6}{len(pauses):9}{times}"
+        pause, stream = self.longest()
+        place = "before the first piece" if pause.began == stream.started else "in mid-answer"
+        yield f"longest pause of all: {pause.seconds:.2f} s, {place}, after {self._causes(stream)}"
         yield from faults[:20]
+
+    def _blows_to(self, stream: Stream) -> Iterable[Blow]:
+        return blows_to(stream, self.attempts[stream.question], self.blows)
+
+    def _causes(self, stream: Stream) -> str:
+        blows = [f"{blow.kind} of {blow.victim}" for blow in self._blows_to(stream)]
+        return ", ".join(blows) or "no blow to an engine that had it"
 
 
 async def run(plan: Plan, enough: Callable[[Report], bool] = lambda report: False) -> Report:
     """`enough` may end the run before the plan does."""
-    report = Report(oracle := Oracle(plan.slots, plan.tokens_per_second))
-    names = [f"w{number}" for number in range(plan.workers)]
-    async with AsyncExitStack() as stack:
-        data = stack.enter_context(tempfile.TemporaryDirectory())
-        client_key, worker_key = victims.new_key(data, "client"), victims.new_key(data, "worker")
-        await stack.enter_async_context(oracle.serving(names))
-        relay = stack.enter_context(closing(victims.relay("relay", "--data", data)))
-        await relay.start()
-        url = relay.process.url
-        workers = [
-            stack.enter_context(closing(victims.worker(name, url, oracle.urls[name], worker_key)))
-            for name in names
-        ]
-        await asyncio.gather(*(worker.start() for worker in workers))
+    report = Report(plan)
+    links = {f"w{number}": (FAST, plan.slots) for number in range(1, plan.workers)}
+    links[SLOW_WORKER] = SLOW, max(plan.slots // 4, 1)
+    async with running_rig() as rig:
+        machines = []
+        async with asyncio.TaskGroup() as group:
+            for name, (shape, slots) in links.items():
+                machines.append(
+                    machine := rig.stack.enter_context(Machine(name, rig.network, shape))
+                )
+                group.create_task(machine.start(rig.worker_key, slots, plan.tokens_per_second))
 
         began = time.monotonic()
         wanted = takewhile(
             lambda _: time.monotonic() - began < plan.max_seconds and not enough(report),
-            islice(streams(plan.seed), plan.streams),
+            islice(streams(plan.seed, tools=True), plan.streams),
         )
         async with asyncio.TaskGroup() as group:
-            blows = victims.torment(workers, report.blows, every=plan.blow_every, seed=plan.seed)
+            blows = torment(machines, report.blows, every=plan.blow_every, seed=plan.seed)
             tormentor = group.create_task(blows)
-            report.streams = await fetch_all(url, client_key, wanted, plan.at_once)
+            report.streams = await fetch_all(rig.url, rig.client_key, wanted, plan.at_once)
             tormentor.cancel()
         report.seconds = time.monotonic() - began
+        for machine in machines:
+            for attempt in machine.attempts:
+                report.attempts[attempt.question].append(attempt)
     return report
 
 
 def main() -> None:
-    plan = read_plan(Plan, __doc__)
-    report = asyncio.run(run(plan))
-    print(*report.lines(), sep="\n")
-    pauses = report.pauses("kill")
-    quick = pauses and statistics.median(pauses) < PAUSE_TARGET
-    sys.exit(0 if quick and len(report.streams) == plan.streams and not report.faults else 1)
+    report = asyncio.run(run(read_plan(Plan, __doc__)))
+    misses = [f"MISSED: {miss}" for miss in report.misses()]
+    print(*report.lines(), *misses, sep="\n")
+    sys.exit(1 if misses else 0)
 
 
 if __name__ == "__main__":

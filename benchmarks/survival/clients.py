@@ -1,60 +1,30 @@
-"""Streaming clients in six dialects, which judge each answer and note when its pieces came."""
+"""Streaming clients, which judge each answer and note when its pieces came."""
 
 import asyncio
 import json
 import random
 import ssl
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import cycle, islice
+from typing import NamedTuple
 
 import aiohttp
 
-from benchmarks.survival.engine import MODEL, QUESTION_MARK, tokens_after
+from benchmarks.survival import dialects
+from benchmarks.survival.answers import MODEL, QUESTION_MARK, calls_after, tokens_after
+from benchmarks.survival.dialects import CALL_REASONS, READERS, CallPiece
 
-#: What one event says: text, the answer's id, and its length in tokens if this is its proper end.
-Reading = tuple[str | None, str | None, int | None]
 _STREAM_SECONDS = 180
+#: More than any answer with calls has.
+_NO_LIMIT = 1000
 
 
-def _read_openai(event: dict) -> Reading:
-    choice = (event.get("choices") or [{}])[0]
-    text = choice.get("text") or choice.get("delta", {}).get("content")
-    return text, event.get("id"), (event.get("usage") or {}).get("completion_tokens")
-
-
-def _read_responses(event: dict) -> Reading:
-    text = event["delta"] if event["type"] == "response.output_text.delta" else None
-    response = event.get("response", {})
-    ended = event["type"] in ("response.completed", "response.incomplete")
-    return text, response.get("id"), response["usage"]["output_tokens"] if ended else None
-
-
-def _read_anthropic(event: dict) -> Reading:
-    tokens = event["usage"]["output_tokens"] if event["type"] == "message_delta" else None
-    return event.get("delta", {}).get("text"), event.get("message", {}).get("id"), tokens
-
-
-def _read_gemini(event: dict) -> Reading:
-    candidate = (event.get("candidates") or [{}])[0]
-    text = "".join(part.get("text", "") for part in candidate.get("content", {}).get("parts", ()))
-    tokens = event["usageMetadata"]["candidatesTokenCount"] if "finishReason" in candidate else None
-    return text, event.get("responseId"), tokens
-
-
-def _read_ollama(event: dict) -> Reading:
-    return event.get("message", {}).get("content"), None, event.get("eval_count")
-
-
-READERS: dict[str, Callable[[dict], Reading]] = {
-    "chat": _read_openai,
-    "completions": _read_openai,
-    "responses": _read_responses,
-    "anthropic": _read_anthropic,
-    "gemini": _read_gemini,
-    "ollama": _read_ollama,
-}
+class Arrival(NamedTuple):
+    when: float
+    #: How many characters of calls' arguments it brought.
+    arguments: int = 0
 
 
 @dataclass
@@ -63,10 +33,15 @@ class Stream:
     question: str
     max_tokens: int
     text: str = ""
-    #: For each piece, when it came and how long the text then was.
-    arrivals: list[tuple[float, int]] = field(default_factory=list)
+    #: It offers tools, so its answer ends in calls.
+    tools: bool = False
+    model: str = MODEL
+    #: Each call, with its pieces added up.
+    calls: list[CallPiece] = field(default_factory=list)
+    arrivals: list[Arrival] = field(default_factory=list)
     ids: set[str] = field(default_factory=set)
     tokens: int | None = None
+    reason: str | None = None
     error: str | None = None
     #: The connection failed, so `error` is the client's own and no dialect's.
     cut_off: bool = False
@@ -76,63 +51,89 @@ class Stream:
     ended: float = 0.0
 
     def request(self) -> tuple[str, dict]:
-        question, limit = self.question, self.max_tokens
-        body = {"model": MODEL, "stream": True}
-        chat = body | {"messages": [{"role": "user", "content": question}]}
-        counted = {"max_tokens": limit, "stream_options": {"include_usage": True}}
-        contents = [{"role": "user", "parts": [{"text": question}]}]
-        return {
-            "chat": ("/v1/chat/completions", chat | counted),
-            "completions": ("/v1/completions", body | counted | {"prompt": question}),
-            "responses": ("/v1/responses", body | {"input": question, "max_output_tokens": limit}),
-            "anthropic": ("/v1/messages", chat | {"max_tokens": limit}),
-            "gemini": (
-                f"/v1beta/models/{MODEL}:streamGenerateContent?alt=sse",
-                {"contents": contents, "generationConfig": {"maxOutputTokens": limit}},
-            ),
-            "ollama": ("/api/chat", chat | {"options": {"num_predict": limit}}),
-        }[self.dialect]
+        return dialects.request(
+            self.dialect, self.model, self.question, self.max_tokens, self.tools
+        )
 
     def take(self, line: bytes) -> None:
-        if not (payload := line.removeprefix(b"data: ")).startswith(b"{"):
+        if not (payload := line.removeprefix(b"data: ").lstrip()).startswith(b"{"):
             return
         event = json.loads(payload)
         if event.get("error") or event.get("type") in ("error", "response.failed"):
             self.error = payload.decode().strip()
             return
-        text, id, tokens = READERS[self.dialect](event)
-        if text:
-            self.text += text
-            self.arrivals.append((time.monotonic(), len(self.text)))
-        if id:
-            self.ids.add(id)
-        if tokens is not None:
-            self.tokens = tokens
+        reading = READERS[self.dialect](event)
+        if reading.text or reading.calls:
+            arguments = sum(len(piece.arguments) for piece in reading.calls)
+            self.arrivals.append(Arrival(time.monotonic(), arguments))
+        self.text += reading.text or ""
+        for piece in reading.calls:
+            self._add(piece)
+        if reading.id:
+            self.ids.add(reading.id)
+        if reading.tokens is not None:
+            self.tokens = reading.tokens
+        self.reason = reading.reason or self.reason
+
+    def _add(self, piece: CallPiece) -> None:
+        """As the SDKs do, so a name that is sent twice shows as a wrong name."""
+        for call in self.calls:
+            if piece.index is not None and call.index == piece.index:
+                call.name += piece.name
+                call.arguments += piece.arguments
+                return
+        self.calls.append(piece)
 
     @property
     def fault(self) -> str | None:
-        """None for an exact answer: the right text and token count, one id, and a proper end."""
-        expected = list(islice(tokens_after(self.question), self.max_tokens))
+        """None for an exact answer: the right text and calls, one id, and a proper end."""
+        expected = list(islice(tokens_after(self.question, tools=self.tools), self.max_tokens))
         if self.error:
             return self.error
         if self.text != "".join(expected):
             return f"{self.text!r} in place of {''.join(expected)!r}"
+        calls = [(call.name, call.arguments) for call in self.calls]
+        if calls != (wanted := calls_after(self.question, self.text) if self.tools else []):
+            return f"the calls {calls} in place of {wanted}"
+        if len(self.ids) > 1:
+            return f"{len(self.ids)} ids"
+        if self.tools:
+            return self._fault_after_calls()
         if self.tokens != len(expected):
             return f"ended with a count of {self.tokens} tokens, not {len(expected)}"
-        return f"{len(self.ids)} ids" if len(self.ids) > 1 else None
+        return None
 
-    def pause_at(self, offset: int) -> float | None:
-        """The time between the piece that ended at `offset` and the next."""
-        before = [when for when, length in self.arrivals if length <= offset]
-        after = [when for when, length in self.arrivals if length > offset]
-        return after[0] - before[-1] if before and after else None
+    def _fault_after_calls(self) -> str | None:
+        """The count of tokens is not judged, since a call may have been written twice."""
+        ids = [call.id for call in self.calls if call.id]
+        if len(set(ids)) < len(ids):
+            return "two calls have one id"
+        if self.tokens is None or self.reason != CALL_REASONS.get(self.dialect):
+            return f"ended with the reason {self.reason} and a count of {self.tokens} tokens"
+        return None
 
 
-def streams(seed: int) -> Iterator[Stream]:
-    """Without end. About half of them run into their token limit."""
+def streams(seed: int, *, tools: bool = False) -> Iterator[Stream]:
+    """Without end. About half of those that are only text run into their token limit.
+
+    With `tools` a third end in calls: two in five, in the five dialects that have them.
+    """
     chance = random.Random(seed)
     for number, dialect in enumerate(cycle(READERS)):
-        yield Stream(dialect, f"What is {seed}.{number}{QUESTION_MARK}", chance.randint(20, 70))
+        question, limit = f"What is {seed}.{number}{QUESTION_MARK}", chance.randint(20, 70)
+        calls = tools and dialect != "completions" and number % 5 < 2
+        yield Stream(dialect, question, _NO_LIMIT if calls else limit, tools=calls)
+
+
+def open_session(
+    key: str, tls: ssl.SSLContext | None = None, seconds: float = _STREAM_SECONDS
+) -> aiohttp.ClientSession:
+    """`seconds` is the longest that a request may take."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, ssl=tls or True),
+        headers={"authorization": f"Bearer {key}"},
+        timeout=aiohttp.ClientTimeout(total=seconds),
+    )
 
 
 async def fetch(session: aiohttp.ClientSession, url: str, stream: Stream) -> None:
@@ -161,10 +162,6 @@ async def fetch_all(
             await fetch(session, url, stream)
             done.append(stream)
 
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, ssl=tls or True),
-        headers={"authorization": f"Bearer {key}"},
-        timeout=aiohttp.ClientTimeout(total=_STREAM_SECONDS),
-    ) as session:
+    async with open_session(key, tls) as session:
         await asyncio.gather(*(client() for _ in range(at_once)))
     return done

@@ -5,8 +5,8 @@ from itertools import islice
 import pytest
 
 from benchmarks.cluster.chaos import ending
+from benchmarks.survival.answers import tokens_after
 from benchmarks.survival.clients import Stream
-from benchmarks.survival.engine import tokens_after
 
 TOKENS = list(islice(tokens_after("Why?"), 12))
 WHOLE, BEGUN, HOLED = "".join(TOKENS), "".join(TOKENS[:5]), "".join(TOKENS[:2] + TOKENS[7:])
