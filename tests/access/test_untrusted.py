@@ -58,7 +58,7 @@ async def test_the_operator_can_waive_the_rules(stack):
 
 
 async def test_a_claim_binds_retries_continuations_and_restarts(stack):
-    relay = await pool(stack, aliases={"best": ["m"], "gpt-*": ["m"]})
+    relay = await pool(stack, aliases={"best": ["m"], "gpt-*": ["m"]}, resume_timeout=0)
     stranger = await stack.engine("llama.cpp", ["m", "gpt-4"])
     await stack.worker(relay, stranger)
     own = await stack.engine("llama.cpp", script=[Refuse(500, {"error": "x"})])

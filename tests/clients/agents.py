@@ -57,13 +57,13 @@ def _gemini(home, url, model):
 AGENTS = {"codex": _codex, "claude": _claude, "gemini": _gemini}
 
 
-def run_agent(name, folder, url, model, prompt):
+def run_agent(name, folder, url, model, prompt, flags=()):
     """Works in `folder`, and returns the finished process."""
     home = folder / "home"
     home.mkdir()
     arguments, env = AGENTS[name](home, url, model)
     return subprocess.run(
-        [agent(name), *arguments, prompt],
+        [agent(name), *arguments, prompt, *flags],
         cwd=folder,
         env={"HOME": str(home), "PATH": os.defpath, **env},
         stdin=subprocess.DEVNULL,

@@ -80,6 +80,46 @@ async def test_codexs_own_model_name_brings_a_custom_tool_in_a_namespace(stack, 
     assert "56088" in result["content"]
 
 
+@pytest.mark.parametrize("name", ["codex", "claude"], indirect=True)
+async def test_a_file_edit_outlives_its_worker(stack, tmp_path, name):
+    file, poem = tmp_path / "poem.txt", "".join(f"line {n}\n" for n in range(40))
+    if name == "claude":
+        tool, arguments = "Write", {"file_path": str(file), "content": poem}
+        flags = ["--permission-mode", "acceptEdits"]
+    else:
+        added = "".join(f"+{line}\n" for line in poem.splitlines())
+        patch = f"*** Begin Patch\n*** Add File: poem.txt\n{added}*** End Patch"
+        tool, arguments = "exec_command", {"cmd": f"apply_patch <<'EOF'\n{patch}\nEOF"}
+        flags = ["--sandbox", "danger-full-access"]
+    whole = json.dumps(arguments)
+    pieces = [whole[start : start + 16] for start in range(0, len(whole), 16)]
+
+    def finish(received):
+        if any(message["role"] == "tool" for message in received.body["messages"]):
+            return [Say("The poem is written."), End()]
+        return [Call(tool, pieces), End("tool_calls")]
+
+    async def kill_in_mid_call():
+        await until(lambda: relay.tokens == 11, 200)
+        await stack.worker(relay, heir, name="heir")
+        doomed.kill()
+
+    relay = await stack.relay()
+    half = [Say("Writing it."), Call(tool, pieces[:10]), Hold()]
+    doomed = await stack.worker(relay, await stack.engine("llama.cpp", script=half, context=131072))
+    heir = await stack.engine("llama.cpp", script=finish, context=131072)
+    stack.nursery.start_soon(kill_in_mid_call)
+    done = await in_thread(run_agent, name, tmp_path, relay.url, "m", "Write a poem.", flags)
+    assert (done.returncode, done.stdout.count("The poem is written.")) == (0, 1), done.stderr
+    assert file.read_text() == poem
+    assert heir.calls[0].body["messages"][-1] == {"role": "assistant", "content": "Writing it."}
+    await until(lambda: not relay.core.handlers)
+    await relay.core.recorder.save()
+    # Two requests in all, so the agent tried nothing again.
+    rows = await relay.core.store.rows(10)
+    assert [(row.outcome, row.attempts) for row in rows] == [("ok", 1), ("ok", 2)]
+
+
 @pytest.fixture(scope="module")
 def long_engine():
     with ollama_server() as server:

@@ -43,7 +43,9 @@ def test_a_token_costs_about_ten_bytes():
 
 
 def test_a_newer_peers_frames_and_fields_are_passed_over():
-    message = msgpack.encode([[99, "new"], [0, "more"], [3, 1, [[0, "a", 1, "more"]], "more"]])
+    message = msgpack.encode(
+        [[99, "new"], [0, 0, False, "more"], [3, 1, [[0, "a", 1, "more"]], "more"]]
+    )
     assert frames.decode_up(message) == [Beat(), Events(1, [TextDelta("a")])]
 
 

@@ -79,7 +79,7 @@ async def test_a_broken_stream_never_looks_finished(stack, kind, ending):
 
 @pytest.mark.parametrize("fate", ["dies", "freezes"])
 async def test_a_lost_worker_gives_its_clients_an_error(stack, clock, fate):
-    relay = await stack.relay(model_grace=2)
+    relay = await stack.relay(model_grace=2, resume_timeout=0)
     engine, tap = await stack.engine(script=[Say("Hel"), Hold()]), await stack.wiretap(relay)
     worker = await stack.worker(relay, engine, via=tap)
     streamed, whole = Later(stack, relay.chat, stream=True), Later(stack, relay.chat)
@@ -155,7 +155,7 @@ async def test_nothing_is_left_after_a_thousand_mixed_endings(stack):
         "leave mid-stream": lambda: [Say("Hi"), Hold()],
         "stop reading": lambda: endless(None),
     }
-    relay = await stack.relay(client_timeout=0.5, attempts=1, model_grace=30)
+    relay = await stack.relay(client_timeout=0.5, attempts=1, model_grace=30, resume_timeout=0)
     engine = await stack.engine(script=lambda call: scripts[call.body["user"]]())
     worker = await stack.worker(relay, engine, slots=16, prefill="no")
     tasks, files = count_tasks(), psutil.Process().num_fds()

@@ -80,6 +80,8 @@ class ScriptedEngine:
         self.open = self.most_open = 0
         self._writing = set()
         self.port = 0
+        #: While set, it takes requests and answers none.
+        self.frozen = False
         self._scope = trio.CancelScope()
 
     @property
@@ -113,6 +115,8 @@ class ScriptedEngine:
                 if not (data := await stream.receive_some()):
                     return
                 parser.feed_data(data)
+            if self.frozen:
+                await trio.sleep_forever()
             method, raw = parser.get_method().decode(), b"".join(request.pieces)
             received = Received(method, request.url.decode(), request.headers, raw)
             if self.key and not self.persona.admits(received, self.key):

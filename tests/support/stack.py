@@ -11,6 +11,7 @@ import httpx2
 import trio
 
 from tests.support.engine import ScriptedEngine
+from tests.support.shaping import Proxy
 from tokenferry.relay.serve import serving
 from tokenferry.relay.settings import RelaySettings
 from tokenferry.worker.core import Worker
@@ -81,6 +82,11 @@ class RunningRelay:
     @property
     def busy(self):
         return sum(e.busy for w in self.core.fleet.workers.values() for e in w.engines.values())
+
+    @property
+    def tokens(self):
+        """Of all the requests that are running."""
+        return sum(handler.transcript.tokens for handler in self.core.handlers.values())
 
     @property
     def waiting(self):
@@ -195,6 +201,12 @@ class Stack:
         tap = Wiretap(relay.port)
         await self.nursery.start(tap.serve)
         return tap
+
+    async def proxy(self, relay, **shapes):
+        """A network between a worker and `relay`, which can be slow and can fail."""
+        proxy = Proxy(relay.port, **shapes)
+        proxy.url = f"http://127.0.0.1:{await self.nursery.start(proxy.serve)}"
+        return proxy
 
     async def simple(self, kind="openai", script=None, *, relay=None, worker=None, **engine):
         """A relay with one worker on one scripted engine. Returns the relay and the engine."""

@@ -20,9 +20,9 @@ def stack(stack_on_each_store):
     return stack_on_each_store
 
 
-async def hand_over(stack, first, second, send, *, kind="llama.cpp", **traits):
+async def hand_over(stack, first, second, send, *, kind="llama.cpp", resume_timeout=30, **traits):
     """Kill the worker that is playing `first`, once a worker that plays `second` has joined."""
-    relay = await stack.relay(model_grace=0.2)
+    relay = await stack.relay(model_grace=0.2, resume_timeout=resume_timeout)
     doomed = await stack.worker(relay, await stack.engine(kind, script=[*first, Hold()], **traits))
     reply = Later(stack, send, relay)
     await until(lambda: any(f.transcript.tokens >= len(first) for f in relay.core.flights.values()))
@@ -115,7 +115,11 @@ async def test_a_used_up_token_limit_ends_the_answer(stack):
 @pytest.mark.parametrize(
     ("first", "asked", "engine"),
     [
-        ([Call("f", ['{"a":'])], {"tools": TOOLS}, {}),
+        (
+            [Call("f", ['{"a":'])],
+            {"tools": TOOLS, "headers": {"X-Tokenferry-Stream-Tool-Arguments": "Yes"}},
+            {},
+        ),
         ([Say('{"a')], {"response_format": SCHEMA}, {"kind": "ollama"}),
         ([Say("a")], {"grammar": 'root ::= "ab"'}, {}),
         ([Say("a")], {"headers": {"X-Tokenferry-Continue": "No"}}, {}),
@@ -124,7 +128,7 @@ async def test_a_used_up_token_limit_ends_the_answer(stack):
     ],
 )
 async def test_where_it_is_unsafe_the_stream_ends_in_an_error(stack, first, asked, engine):
-    reply, heir = await hand_over(stack, first, None, streamed(**asked), **engine)
+    reply, heir = await hand_over(stack, first, None, streamed(**asked), resume_timeout=0, **engine)
     assert "error" in events_of(reply.text)[-1]
     assert ("[DONE]" in reply.text, heir.calls) == (False, [])
 
@@ -136,7 +140,7 @@ async def test_llama_server_continues_under_a_schema(stack):
 
 
 async def test_it_continues_on_the_same_worker_once_it_is_back(stack):
-    relay = await stack.relay()
+    relay = await stack.relay(resume_timeout=0)
     engine = await stack.engine("llama.cpp", script=[Say("a"), Hold()])
     worker = await stack.worker(relay, engine)
     reply = Later(stack, relay.chat, stream=True)
@@ -173,7 +177,7 @@ async def test_a_failing_worker_is_passed_over_rested_and_tried_again(stack, clo
 
 
 async def test_a_request_outlasts_three_frozen_workers_in_a_row(stack, clock):
-    relay, engine = await stack.relay(), await stack.engine()
+    relay, engine = await stack.relay(resume_timeout=0), await stack.engine()
     reply = None
     for number in range(1, 4):
         tap = await stack.wiretap(relay)

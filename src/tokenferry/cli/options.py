@@ -109,6 +109,9 @@ def with_settings(
         def run(*arguments: object, **named: object) -> None:
             given = signature.bind(*arguments, **named).arguments
             values = {f.name: v for f in flags if (v := given.pop(f.name, None)) is not None}
+            for name, value in values.items():
+                if isinstance(value, list):  # each of a repeated flag's values may hold commas
+                    values[name] = ",".join(value)
             config = given.pop("config", None)
             if "reload" in parameters:
                 given["reload"] = lambda: part(load(whole, config, values, others=_ALL), shape)

@@ -19,7 +19,7 @@ PATH: Final = "/link"
 VERSION: Final = 2
 #: From this version a link is watched closely while it has jobs, paces bulk, and can be resumed.
 RESUMABLE: Final = 2
-#: In characters. At four bytes each, a message with such a `Start` stays below `MAX_MESSAGE`.
+#: The most characters that a `Start` itself may hold, so that its message stays below the limit.
 MAX_CONTINUATION: Final = 2**20
 MAX_MESSAGE: Final = 8 * 2**20
 MAX_ENGINES: Final = 64
@@ -147,6 +147,8 @@ class Start(_Frame, tag=6):
     max_tokens: Count | None = None
     #: The few client headers that may reach an engine.
     headers: Annotated[dict[Word, Annotated[str, Meta(max_length=1024)]], Meta(max_length=8)] = {}
+    #: The last so many bytes of `size` are not the body's, but a long `continuation` in UTF-8.
+    continuation_size: Count = 0
 
 
 class Piece(_Frame, tag=7):

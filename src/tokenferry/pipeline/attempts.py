@@ -14,7 +14,6 @@ from typing import Final
 
 from msgspec import Struct
 
-from tokenferry.link.frames import MAX_CONTINUATION
 from tokenferry.pipeline.request import ClientRequest
 from tokenferry.pipeline.transcript import Transcript
 from tokenferry.scheduler import Demand, Seat
@@ -256,8 +255,6 @@ class Attempts:
     def _needs_to_continue(self) -> frozenset[str] | None:
         """What an engine needs to carry on from what the client has. None if that is unsafe."""
         if not self._request.may_continue or self.transcript.cannot_resume:
-            return None
-        if sum(map(len, self.transcript.text)) > MAX_CONTINUATION:
             return None
         # After nothing but thinking, a fresh start reads as further thinking.
         return self._request.needs_to_continue if self.transcript.text else frozenset()

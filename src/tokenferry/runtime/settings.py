@@ -120,8 +120,8 @@ def _tidy(value: object, kind: inspect.Type, where: str) -> object:
             return {key: _tidy(each, item, where) for key, each in value.items()}
         case inspect.ListType(item_type=item), list():
             return [_tidy(each, item, where) for each in value]
-        case inspect.ListType(), str():
-            return [each.strip() for each in value.split(",") if each.strip()]
+        case inspect.ListType(item_type=item), str():
+            return [_tidy(each, item, where) for each in value.split(",") if each.strip()]
         case inspect.BoolType(), str():
             word = value.strip().lower()
             return {"yes": True, "on": True, "no": False, "off": False}.get(word, word)

@@ -45,6 +45,12 @@ class Attempt(Job):
         return None if self.first_heard is None else self.heard
 
     def start(self, start: Start, body: bytes) -> None:
+        if len(start.continuation) > self.worker.longest_continuation:
+            message = "the worker was lost, and its answer is too long for another to continue"
+            self.failed = Failed(Kind.UNABLE, message)
+            self._release(Outcome())
+            self._hand_on([self.failed], 0)
+            return
         self._open = True
         self.worker.start(self, start, body)
         if self.worker.id not in self._fleet.workers:  # it left between the grant and now

@@ -10,7 +10,7 @@ from typing import Final
 import trio
 from msgspec import Struct, structs
 
-from tokenferry.link.frames import COUNTS_AT_ONCE, EngineOffer, Gpu, Start
+from tokenferry.link.frames import COUNTS_AT_ONCE, MAX_CONTINUATION, EngineOffer, Gpu, Start
 from tokenferry.relay.access.caller import Caller
 from tokenferry.scheduler import Engine, Outcome, Scheduler, Seat, Ticket
 from tokenferry.turn.events import Event
@@ -62,6 +62,8 @@ class Worker(ABC):
         self.caller: Caller | None = None
         self.owner: str | None = None
         self.remote = False
+        #: The most characters of an answer that it can be sent to continue.
+        self.longest_continuation: float = MAX_CONTINUATION
         #: An admin has stopped it being given new work.
         self.drained = False
         #: It has fallen silent or lost its connection. It gets no new work until it is heard again.

@@ -10,7 +10,7 @@ import trio
 from tokenferry import __version__
 from tokenferry.link import frames
 from tokenferry.link.bulk import Joiner
-from tokenferry.link.credit import OVERHEAD, weight
+from tokenferry.link.credit import OVERHEAD, PIECE, weight
 from tokenferry.link.frames import Events, Farewell, Hello, Offers, Part, ProtocolError, Start, Up
 from tokenferry.link.liveness import TICK, WATCH_TICK
 from tokenferry.relay.access.caller import Caller
@@ -70,6 +70,8 @@ class LinkedWorker(Worker):
         self._version = min(hello.version, frames.VERSION)
         resumable = self._version >= frames.RESUMABLE and settings.resume_timeout > 0
         self.secret = f"{self.id}:{secrets.token_hex(24)}".encode() if resumable else b""
+        if self._version >= frames.RESUMABLE:
+            self.longest_continuation = math.inf
         self._resume_seconds = math.ceil(settings.resume_timeout) + _REDIAL_SECONDS
         self._watches_allowed = settings.freeze_timeout / WATCH_TICK
         self._end = LinkEnd(leads=True)
@@ -211,6 +213,10 @@ class LinkedWorker(Worker):
             self._silent_watches = -min(
                 (len(body) + len(start.continuation)) // _BYTES_PER_WATCH, 4
             )
+        if self._version >= frames.RESUMABLE and len(start.continuation) > PIECE:
+            text, start.continuation = start.continuation.encode(), ""
+            body, start.continuation_size = body + text, len(text)
+            start.size = len(body)
         job.stream = start.stream = next(self._stream_ids)
         self._jobs[job.stream] = job
         self._end.outbox.start(start, body)

@@ -219,6 +219,10 @@ class Link:
         if stream.body.tell() > stream.start.size:
             raise ProtocolError("a body longer than it announced")
         if stream.body.tell() == stream.start.size:
+            if size := stream.start.continuation_size:
+                stream.body.seek(end := max(stream.start.size - size, 0))
+                stream.start.continuation = stream.body.read().decode(errors="replace")
+                stream.body.truncate(end)
             self._nursery.start_soon(self._serve, stream, stream.body.getvalue())
             stream.body = None
 

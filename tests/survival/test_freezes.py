@@ -1,0 +1,157 @@
+"""Workers and engines that fall silent, and ones that are only slow."""
+
+import pytest
+import trio
+
+from tests.support.engine import Hold
+from tests.support.raw import Later, raw_worker
+from tests.support.stack import Stack, pass_time, text_of, until
+from tests.support.wires import End, Say
+from tokenferry.turn.events import Done, TextDelta
+
+HEIR = [Say(" moved"), End()]
+
+
+def suspects(relay):
+    return [worker.name for worker in relay.core.fleet.workers.values() if worker.suspect]
+
+
+async def begun(stack, relay, *, asked=None):
+    """An answer that is under way on a worker whose network can be frozen."""
+    engine = await stack.engine(
+        "llama.cpp", script=[Say("It"), hold := Hold(), Say(" stayed"), End()]
+    )
+    await stack.worker(relay, engine, via=(tap := await stack.proxy(relay)), name="first")
+    await until(lambda: any(w.engines for w in (asked or relay).core.fleet.workers.values()))
+    reply = Later(stack, (asked or relay).chat, stream=True)
+    await until(lambda: (asked or relay).tokens)
+    tap.refusing = True
+    return reply, tap, hold
+
+
+async def add_heir(stack, relay, script=HEIR, *, slots=4, **traits):
+    engine = await stack.engine("llama.cpp", script=script, slots=slots, **traits)
+    await stack.worker(relay, engine, name="heir")
+    return engine
+
+
+async def test_a_frozen_workers_answer_moves_after_four_looks_and_it_gets_no_more(stack, clock):
+    relay = await stack.relay()
+    reply, tap, _ = await begun(stack, relay)
+    await add_heir(stack, relay)
+    clock.rate = 0
+    tap.black_hole()
+    for _ in range(5):  # the first may still find bytes from before
+        clock.jump(0.5)
+        await trio.testing.wait_all_tasks_blocked(0.001)
+    assert suspects(relay) == ["first"]
+    assert text_of((await reply).text) == "It moved"
+    served = [(await relay.chat(seed=n)).headers["x-tokenferry-worker"] for n in range(6)]
+    assert set(served) == {"heir"}
+
+
+@pytest.mark.real
+async def test_it_also_moves_for_a_client_of_another_relay(nursery, tmp_path, valkey):
+    stack = Stack(nursery, tmp_path, valkey=valkey.url)
+    near, far = await stack.relay(), await stack.relay()
+    reply, tap, _ = await begun(stack, far, asked=near)
+    await add_heir(stack, near)
+    tap.black_hole()
+    assert text_of((await reply).text) == "It moved"
+    assert suspects(far) == ["first"]  # it did not take until the link was given up
+
+
+@pytest.mark.parametrize("heir", ["none", "unable", "full", "slower"])
+async def test_an_answer_with_nowhere_to_go_waits_for_its_worker(stack, clock, heir):
+    relay = await stack.relay()
+    reply, tap, hold = await begun(stack, relay)
+    tap.cut()
+    await until(lambda: suspects(relay))
+    if heir == "unable":  # which shows only when it is asked
+        engine = await add_heir(stack, relay, prefill=False)
+        await until(lambda: any("template" in each.path for each in engine.questions))
+    elif heir == "slower":
+        engine = await add_heir(stack, relay, [Hold()])
+        await until(lambda: engine.open)
+    elif heir == "full":
+        engine = await stack.engine("llama.cpp", ["m", "other"], [Hold()], slots=1)
+        Later(stack, relay.chat)
+        await until(lambda: relay.waiting)
+        await stack.worker(relay, engine)
+        await until(lambda: engine.open and relay.waiting)
+    await pass_time(clock, 5)
+    tap.refusing = False
+    await until(lambda: not suspects(relay))
+    if heir == "slower":
+        await until(lambda: not engine.open)
+    hold.release()
+    assert text_of((await reply).text) == "It stayed"
+    await until(lambda: (relay.busy, relay.waiting) == (heir == "full", 0))
+
+
+async def test_a_fallback_model_is_preferred_to_waiting_for_a_suspect(stack):
+    relay = await stack.relay(aliases={"any": ["m", "other"]})
+    _, tap, _ = await begun(stack, relay)
+    await stack.worker(relay, await stack.engine(models=["other"]))
+    tap.cut()
+    await until(lambda: suspects(relay))
+    assert (await relay.chat("any")).headers["x-tokenferry-model"] == "other"
+    assert (await relay.http.get("/v1/models/m")).status_code == 200
+
+
+async def test_an_engine_that_thinks_for_minutes_is_left_alone(stack, clock):
+    relay = await stack.relay()
+    reply, tap, hold = await begun(stack, relay)
+    heir = await add_heir(stack, relay)
+    await pass_time(clock, 120)
+    hold.release()
+    assert (text_of((await reply).text), heir.calls, tap.accepted) == ("It stayed", [], 1)
+
+
+async def test_an_older_worker_is_not_expected_to_beat_quickly(stack, clock):
+    relay = await stack.relay()
+    async with raw_worker(relay) as old:
+        reply = Later(stack, relay.chat, stream=True)
+        start = await old.job()
+        await add_heir(stack, relay)
+        await pass_time(clock, 10)
+        await old.tell(start, TextDelta("late"), Done())
+        assert text_of((await reply).text) == "late"
+
+
+async def engine_at_work(stack):
+    relay = await stack.relay()
+    engine = await stack.engine("llama.cpp", script=[Say("It"), Hold()])
+    worker = await stack.worker(relay, engine, name="first")
+    return relay, engine, worker.core.stations[0].freeze_watch
+
+
+async def test_a_frozen_engines_answer_moves_within_15_seconds(stack, clock):
+    relay, engine, watch = await engine_at_work(stack)
+    reply = Later(stack, relay.chat, stream=True)
+    await until(lambda: watch._answer_while_busy)
+    await add_heir(stack, relay)
+    clock.rate, engine.frozen = 0, True
+    await pass_time(clock, 14)
+    assert text_of((await reply).text) == "It moved"
+    first = next(w for w in relay.core.fleet.workers.values() if w.name == "first")
+    await until(lambda: not (first.engines or engine.open))
+    clock.rate, engine.frozen = 1, False
+    await pass_time(clock, 12)
+    await until(lambda: first.engines)
+
+
+async def test_an_engine_that_never_answers_while_busy_is_not_taken_for_frozen(stack, clock):
+    relay, engine, _ = await engine_at_work(stack)
+
+    def script(_):
+        engine.frozen = True
+        return [Say("It"), hold, Say(" stayed"), End()]
+
+    engine.script, hold = script, Hold()
+    reply = Later(stack, relay.chat, stream=True)
+    await until(lambda: relay.tokens)
+    await add_heir(stack, relay)
+    await pass_time(clock, 60)
+    hold.release()
+    assert text_of((await reply).text) == "It stayed"
