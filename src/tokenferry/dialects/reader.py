@@ -155,7 +155,10 @@ class Reader(ABC):
         self.events: list[Event] = []
         self.finished = False
         self.calls = self.open_queue()
-        self._frames = self.framing()
+        self._frames = self.open_frames()
+
+    def open_frames(self) -> Lines:
+        return self.framing()
 
     def open_queue(self) -> CallQueue:
         parts = (part for message in self.request.messages for part in message.parts)

@@ -5,9 +5,11 @@ from typing import Final
 
 from tokenferry.dialects import anthropic, gemini, ollama, openai, responses, textgen
 from tokenferry.dialects.dialect import Dialect
-from tokenferry.dialects.wire import dumps, parse_body
+from tokenferry.dialects.large.census import MAX_NON_NUMBERS
+from tokenferry.dialects.large.dumping import dump
+from tokenferry.dialects.wire import parse_body, parsed_size
 from tokenferry.turn.failure import Failure, Kind, invalid
-from tokenferry.turn.request import File, Image, Json, Request
+from tokenferry.turn.request import File, Image, Json, Request, ToolCall
 
 DIALECTS: Final = {
     dialect.name: dialect
@@ -51,16 +53,19 @@ def read_leniently(dialect: Dialect, body: bytes) -> tuple[Json, Request]:
         request = dialect.read(fields)
         request.dialect = dialect.name
         # The body may hold more schemas than the neutral form, as in tools that are not allowed.
-        tools = [request.tools, fields.get("tools")]
-        if any(tools) and _REMOTE_REFERENCE.search(dumps(tools)):
+        tools = [[tool.schema for tool in request.tools], fields.get("tools")]
+        if any(tools) and _REMOTE_REFERENCE.search(dump(tools)):
             request.fetches.append("$ref in tools")
         for name in fields.keys() & request.native_only:
-            if _REMOTE_REFERENCE.search(dumps(fields[name])):
+            if _REMOTE_REFERENCE.search(dump(fields[name])):
                 request.fetches.append(f"$ref in {name}")
-        if request.format and _REMOTE_REFERENCE.search(dumps(request.format)):
+        if request.format and _REMOTE_REFERENCE.search(dump(request.format)):
             request.fetches.append("$ref in the answer's schema")
     except RecursionError:
         raise Failure(Kind.BAD_REQUEST, "the request's JSON is nested too deeply") from None
+    if len(body) > 2 * MAX_NON_NUMBERS:
+        # Arguments are JSON inside a string, which is parsed too if the request is translated.
+        parsed_size(*(p.arguments.encode() for p in request.parts() if type(p) is ToolCall))
     if any(isinstance(part, Image) and part.url for part in request.parts()):
         request.fetches.append("image URL")
     request.native_only += (p.field for p in request.question() if type(p) is File and not p.data)

@@ -11,6 +11,9 @@ from typing import Annotated, Any, Final, TypeVar, get_args, get_type_hints
 import msgspec
 from msgspec import Meta, Struct, json
 
+from tokenferry.dialects.large.census import MAX_DEPTH, MAX_NON_NUMBERS, STEP, Census, OverLimit
+from tokenferry.dialects.large.dumping import dump
+from tokenferry.dialects.large.loading import load
 from tokenferry.turn.failure import Failure, Kind, invalid, uncarried
 from tokenferry.turn.images import PDF
 from tokenferry.turn.request import File, Image, Json, Part, Request
@@ -24,14 +27,14 @@ LimitOrZero = Annotated[int, Meta(ge=0, le=2**31)]
 LooseTokenLimit = Annotated[int, Meta(le=2**31)]
 Stops = Annotated[list[Annotated[str, Meta(max_length=1000)]], Meta(max_length=256)]
 MAX_INPUTS: Final = 16384
-#: Far enough below Python's recursion limit that whatever was read can be walked and written.
-MAX_DEPTH: Final = 128
 _UNSAFE: Final = re.compile(r"[^a-zA-Z0-9_-]")
 
 #: An escaped backslash or a surrogate pair, which stay, or else half of a pair.
 _HALF_CHARACTER: Final = re.compile(
     rb"\\(?:\\|ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(ud[89a-f][0-9a-f]{2}))", re.IGNORECASE
 )
+#: A model's description may hold its whole vocabulary, and every merge of its tokenizer.
+_NON_NUMBERS_IN_A_REPLY: Final = 3 * MAX_NON_NUMBERS
 #: Each costs another pass over the value.
 _MOST_OBJECTIONS: Final = 8
 #: Fields that hold words for the model, even if those begin with a URL.
@@ -45,7 +48,13 @@ def mend_surrogates(text: bytes) -> bytes:
     return _HALF_CHARACTER.sub(lambda found: b"\\ufffd" if found[1] else found[0], text)
 
 
-def loads(text: bytes) -> Any:
+def loads(text: bytes, most_non_numbers: int = _NON_NUMBERS_IN_A_REPLY) -> Any:
+    if len(text) <= 2 * STEP:
+        return _load_at_once(text)
+    return load(text, _load_at_once, most_non_numbers)
+
+
+def _load_at_once(text: bytes) -> Any:
     try:
         return json.decode(text)
     except msgspec.DecodeError:
@@ -54,12 +63,29 @@ def loads(text: bytes) -> Any:
         return json.decode(mended)
 
 
+def parsed_size(*texts: bytes) -> int:
+    """About how much memory JSON from a client takes once it is parsed, if it may be parsed."""
+    census = Census()
+    try:
+        for text in texts:
+            census.add(text)
+    except OverLimit as error:
+        raise _too_large(error) from None
+    return census.parsed_size
+
+
+def _too_large(error: OverLimit) -> Failure:
+    return Failure(Kind.TOO_LARGE, f"the request's JSON has {error}")
+
+
 def parse_body(body: bytes) -> Json:
     """A request's body is JSON whatever its content type says, as it is for Ollama."""
     if not body or body.isspace():
         raise Failure(Kind.BAD_REQUEST, "the request has no body; send a JSON object")
     try:
-        value = loads(body.removeprefix(codecs.BOM_UTF8))
+        value = loads(body.removeprefix(codecs.BOM_UTF8), MAX_NON_NUMBERS)
+    except OverLimit as error:
+        raise _too_large(error) from None
     except RecursionError:
         raise Failure(Kind.BAD_REQUEST, "the request's JSON is nested too deeply") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -258,7 +284,7 @@ def _points_elsewhere(value: object) -> bool:
         if isinstance(value, dict):
             stack += value.items()
         elif isinstance(value, list):
-            stack += ((key, item) for item in value)
+            stack += ((key, item) for item in value if type(item) is not int)  # token ids
         elif isinstance(value, str):
             pointer = key.lower().endswith(
                 ("url", "uri", "$ref", "file_id", "container_id", "path")
@@ -319,7 +345,7 @@ def replayed_arguments(text: str) -> Json:
 def arguments_text(arguments: object) -> str:
     if not arguments:
         return "{}"
-    return arguments if isinstance(arguments, str) else dumps(arguments).decode()
+    return arguments if isinstance(arguments, str) else dump(arguments).decode()
 
 
 def pack_vector(values: list[float]) -> bytes:
@@ -328,6 +354,11 @@ def pack_vector(values: list[float]) -> bytes:
 
 def unpack_vector(data: bytes) -> tuple[float, ...]:
     return struct.unpack_from(f"<{len(data) // 8}d", data)
+
+
+def vector_json(data: bytes) -> msgspec.Raw:
+    """Already written, so that a whole batch is never held as Python's floats."""
+    return msgspec.Raw(dumps(unpack_vector(data)))
 
 
 def read_inputs(request: Request, field: str, value: str | list[Any]) -> None:

@@ -6,8 +6,9 @@ from enum import Enum, auto
 from typing import Any, Final
 
 from tokenferry.dialects.dialect import Dialect
+from tokenferry.dialects.large.dumping import dump
 from tokenferry.dialects.table import read_leniently
-from tokenferry.dialects.wire import dumps
+from tokenferry.dialects.wire import parsed_size
 from tokenferry.turn.events import DELTAS, CallStart, Choice, Extra, Opaque, Signature, Vector
 from tokenferry.turn.request import Request
 
@@ -25,7 +26,7 @@ def read_json(dialect: Dialect, body: bytes, content_type: str) -> Request:
 
 
 def write_json(reply: object) -> tuple[str, bytes]:
-    return "application/json", dumps(reply)
+    return "application/json", dump(reply)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,8 @@ class Operation:
     verb: str
     #: Reads a body, given its content type. A large one is read in a thread.
     read: Callable[[Dialect, bytes, str], Request] = read_json
+    #: The memory that a large body takes once it is read. Raises if it is not to be read at all.
+    weigh: Callable[[bytes], int] = parsed_size
     #: Turns what the dialect's writer gives for a whole reply into a content type and a body.
     write: Callable[[Any], tuple[str, bytes]] = write_json
     #: What a worker may send, besides `Dropped`, `Done` and `Failed`.

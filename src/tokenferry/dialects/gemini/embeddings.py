@@ -15,7 +15,7 @@ from tokenferry.dialects.wire import (
     section,
     shaped,
     sort_unread,
-    unpack_vector,
+    vector_json,
 )
 from tokenferry.dialects.writer import Writer
 from tokenferry.turn.events import Count
@@ -101,6 +101,7 @@ class _Reply(Struct, rename="camel"):
 
 class BatchReader(VectorReader):
     dialect = "gemini.batch_embed"
+    vector_fields = ("embeddings",)
 
     def read(self, payload: bytes) -> None:
         reply = json.decode(payload, type=_Reply)
@@ -112,11 +113,11 @@ class BatchReader(VectorReader):
 
 class BatchWriter(Writer):
     def whole(self, reply: Reply) -> Json:
-        return {"embeddings": [{"values": unpack_vector(vector)} for vector in reply.vectors]}
+        return {"embeddings": [{"values": vector_json(vector)} for vector in reply.vectors]}
 
 
 class OneWriter(Writer):
     def whole(self, reply: Reply) -> Json:
         if not reply.vectors:
             raise Failure(Kind.ENGINE_ERROR, "the worker sent no embedding")
-        return {"embedding": {"values": unpack_vector(reply.vectors[0])}}
+        return {"embedding": {"values": vector_json(reply.vectors[0])}}

@@ -7,7 +7,7 @@ from msgspec import Struct, json
 from tokenferry.dialects.engine_errors import read_error
 from tokenferry.dialects.ollama.request import fold_keys
 from tokenferry.dialects.openai.embeddings import VectorReader, other_fields
-from tokenferry.dialects.wire import present, read_inputs, shaped, sort_unread, unpack_vector
+from tokenferry.dialects.wire import present, read_inputs, shaped, sort_unread, vector_json
 from tokenferry.dialects.writer import Writer, extra_fields
 from tokenferry.turn.events import Count, Usage
 from tokenferry.turn.reply import Reply
@@ -78,6 +78,7 @@ class _Reply(Struct):
 
 class EmbedReader(VectorReader):
     dialect = "ollama.embed"
+    vector_fields = ("embeddings", "embedding")
 
     def read(self, payload: bytes) -> None:
         reply = json.decode(payload, type=_Reply)
@@ -98,11 +99,11 @@ class EmbedWriter(Writer):
             "total_duration": reply.done.wait_ns + reply.done.write_ns,
             **extra_fields(reply.done.extra),
             "model": self.model,
-            "embeddings": [unpack_vector(vector) for vector in reply.vectors],
+            "embeddings": [vector_json(vector) for vector in reply.vectors],
             "prompt_eval_count": (reply.done.usage or Usage()).input,
         }
 
 
 class OneWriter(Writer):
     def whole(self, reply: Reply) -> Json:
-        return {"embedding": unpack_vector(reply.vectors[0]) if reply.vectors else ()}
+        return {"embedding": vector_json(reply.vectors[0]) if reply.vectors else ()}

@@ -2,12 +2,13 @@
 
 import base64
 import struct
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from msgspec import Raw, Struct, json
 
 from tokenferry.dialects.engine_errors import read_error
 from tokenferry.dialects.framing import WholeBody
+from tokenferry.dialects.large.vectors import VectorBody
 from tokenferry.dialects.reader import Reader
 from tokenferry.dialects.wire import (
     TokenLimit,
@@ -18,6 +19,7 @@ from tokenferry.dialects.wire import (
     shaped,
     sort_unread,
     unpack_vector,
+    vector_json,
 )
 from tokenferry.dialects.writer import Writer, extra_fields
 from tokenferry.turn.events import Count, Usage, Vector
@@ -67,6 +69,12 @@ def adopt(body: Json, request: Request, continuation: str) -> Json:
 
 class VectorReader(Reader):
     framing = WholeBody
+    #: The fields of a reply that may hold its vectors.
+    vector_fields: ClassVar[tuple[str, ...]] = ()
+
+    def open_frames(self) -> VectorBody:
+        self._body = VectorBody(self.vector_fields)
+        return self._body
 
     def deliver(
         self, vectors: list[list[float]], tokens: int | None, extra: Json | None = None
@@ -74,9 +82,13 @@ class VectorReader(Reader):
         if len(vectors) != len(self.request.inputs):
             counts = f"{len(vectors)} embeddings for {len(self.request.inputs)} inputs"
             raise Failure(Kind.ENGINE_ERROR, f"the engine sent {counts}")
-        if (wanted := self.request.dimensions) and any(len(v) != wanted for v in vectors):
-            raise uncarried("dimensions", f"this engine gives {len(vectors[0])}")
-        self.events += (Vector(pack_vector(vector)) for vector in vectors)
+        if early := self._body.packed:
+            packed = [early[int(index[0])] if index else b"" for index in vectors]
+        else:
+            packed = list(map(pack_vector, vectors))
+        if (wanted := self.request.dimensions) and any(len(v) != 8 * wanted for v in packed):
+            raise uncarried("dimensions", f"this engine gives {len(packed[0]) // 8}")
+        self.events += map(Vector, packed)
         self.finish("stop", Usage(tokens) if tokens else None, extra=extra)
 
 
@@ -103,6 +115,7 @@ class _Reply(Struct):
 
 class EmbeddingReader(VectorReader):
     dialect = "openai.embeddings"
+    vector_fields = ("data",)
 
     def read(self, payload: bytes) -> None:
         reply = json.decode(payload, type=_Reply)
@@ -129,9 +142,9 @@ class EmbeddingWriter(Writer):
         }
 
     def _values(self, vector: bytes) -> object:
-        values = unpack_vector(vector)
         if not self.options["base64"]:
-            return values
+            return vector_json(vector)
+        values = unpack_vector(vector)
         try:
             return base64.b64encode(struct.pack(f"<{len(values)}f", *values)).decode()
         except OverflowError:

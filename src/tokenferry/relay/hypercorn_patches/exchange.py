@@ -21,6 +21,8 @@ SCOPE_KEY: Final = "tokenferry.exchange"
 _LINGER_SECONDS: Final = 10.0
 #: A last piece up to this size goes out with the end of the body, in a send that is not cancelled.
 _SMALL: Final = 8192
+#: A body is copied several times on its way to the socket, so a large one goes in pieces.
+_PIECE: Final = 2**18
 _UNBUFFERED: Final = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
@@ -90,8 +92,10 @@ class HttpExchange(TrioASGIHTTPConnection):
     async def write(self, data: bytes) -> None:
         """Also sends whatever `write_through` left over."""
         await self.connection.flush()
-        if data:
-            await self._send_body(data, more=True)
+        for start in range(0, len(data), _PIECE):
+            if start:  # a socket that keeps up never makes this task wait
+                await trio.lowlevel.checkpoint()
+            await self._send_body(data[start : start + _PIECE], more=True)
 
     def write_through(self, data: bytes) -> bool | None:
         """Send a piece of a streamed body from any task, without waiting.

@@ -12,6 +12,7 @@ import trio
 from tokenferry.dialects.writer import StreamWriter
 from tokenferry.pipeline.request import ClientRequest
 from tokenferry.relay.hypercorn_patches.exchange import HttpExchange, SocketExchange
+from tokenferry.runtime.bodies import run_aside
 from tokenferry.turn.events import Done, Event
 from tokenferry.turn.failure import Failure
 from tokenferry.turn.reply import Reply
@@ -19,6 +20,10 @@ from tokenferry.turn.reply import Reply
 #: Below the 60 s after which most proxies give up, and long enough for errors to keep their status.
 KEEP_ALIVE_SECONDS: Final = 15.0
 _MAX_HEADER: Final = 1024
+#: Writing a whole reply of this many bytes takes a few milliseconds at most.
+_LARGE_REPLY: Final = 2**17
+#: What a block adds to that, however little it holds.
+_BLOCK_SIZE: Final = 256
 _PLAIN: Final = re.compile(r"[\w.:/@,\[\]-]*", re.ASCII)
 
 
@@ -68,24 +73,48 @@ class WholeReply(ClientReply):
         self._request = request
         self._exchange = exchange
         self._reply = Reply()
+        #: The size of a finished reply that is too large to be written on the event loop.
+        self._unwritten = 0
+        self._failure: Failure | None = None
 
     def add(self, event: Event) -> None:
         self._reply.add(event)
         if type(event) is Done:
-            self.value, self._reply = self._request.writer.whole(self._reply), Reply()
-            if self._exchange:
-                self.value = self._request.operation.write(self.value)
+            if (size := _size_of(self._reply)) > _LARGE_REPLY:
+                self._unwritten = size
+            else:
+                self._write()
+
+    def _write(self) -> None:
+        value, self._reply = self._request.writer.whole(self._reply), Reply()
+        self.value = self._request.operation.write(value) if self._exchange else value
 
     def restart(self) -> None:
         self._reply = Reply()
 
     def flush_nowait(self, now: float) -> bool:
-        return self.value is None
+        return self.value is None and not self._unwritten
 
     async def flush(self) -> None:
+        if self._unwritten:
+            try:
+                await run_aside(self._unwritten, self._write)
+            except Failure as failure:
+                self._failure = failure
+            self._unwritten = 0
+        if self._failure:  # at every call, since it is too late for another attempt
+            raise self._failure
         if self._exchange and self.value is not None:
             (content_type, body), self.value = self.value, None
             await self._exchange.respond(200, {"content-type": content_type}, body)
+
+
+def _size_of(reply: Reply) -> int:
+    size = sum(map(len, reply.vectors)) + sum(map(len, reply.opaque))
+    for blocks in reply.choices:
+        for block in blocks:
+            size += _BLOCK_SIZE + len(block.data) + sum(map(len, block.pieces))
+    return size
 
 
 class _Stream(ClientReply):

@@ -15,6 +15,7 @@ from tokenferry.relay.hypercorn_patches.exchange import SCOPE_KEY, HttpExchange,
 from tokenferry.relay.requests.budget import Hold
 from tokenferry.relay.settings import MIB
 from tokenferry.relay.store.records import Role
+from tokenferry.runtime.bodies import read_aside
 from tokenferry.turn.failure import Failure, Kind
 from tokenferry.turn.request import Json
 
@@ -74,7 +75,8 @@ class Context:
     async def json(self) -> Json:
         """The small body of a route that runs no model."""
         with Hold(self.relay.budget) as hold:
-            return parse_body(await self.body(hold, MIB))
+            body = await self.body(hold, MIB)
+            return await read_aside(body, parse_body, body)
 
 
 def incoming() -> BaseRequestWebsocket:

@@ -13,9 +13,10 @@ from tokenferry.pipeline.operation import COUNT, EMBED, GENERATE, RERANK, Operat
 from tokenferry.pipeline.request import ClientRequest
 from tokenferry.relay.requests.budget import Hold
 from tokenferry.relay.requests.replies import ClientReply, StreamedReply, WholeReply
+from tokenferry.relay.settings import MIB
 from tokenferry.relay.web.routes.admission import name_in_path
 from tokenferry.relay.web.routes.context import Context, already_sent, audience
-from tokenferry.runtime.bodies import read_aside
+from tokenferry.runtime.bodies import in_thread, is_light, run_aside, turn_for
 from tokenferry.turn.failure import Failure, Kind
 from tokenferry.turn.measure import Measure, measure
 from tokenferry.turn.request import Request
@@ -69,12 +70,25 @@ async def serve_request(
         parsed = operation.read(dialect, body, header("content-type", ""))
         return parsed, measure(parsed)
 
-    async def read(hold: Hold) -> ClientRequest:
-        body = await read_body(hold)
-        parsed, size = await read_aside(body, parse, body)
+    def keep(body: bytes, parsed: Request, size: Measure) -> ClientRequest:
         amend(parsed)
         parsed.model = relay.router.named(parsed.model, caller)
         return ClientRequest(operation, dialect, body, parsed, size, header, time.time())
+
+    async def read(hold: Hold) -> ClientRequest:
+        body = await read_body(hold)
+        if is_light(body):
+            return keep(body, *parse(body))
+        weight = await run_aside(len(body), operation.weigh, body)
+        if weight > relay.budget.limit:
+            needs = f"reading the request would take {weight / MIB:.0f} MiB of memory"
+            raise Failure(Kind.TOO_LARGE, f"{needs}, which is more than the relay allows")
+        async with turn_for(weight):
+            held = hold.size
+            hold.grow(max(weight - held, 0))
+            request = keep(body, *await in_thread(parse, body))
+            hold.shrink_to(held)  # only the body's own bytes are kept
+            return request
 
     await relay.requests.serve(caller, dialect.name, relay.check_capacity, read, open_reply)
 
