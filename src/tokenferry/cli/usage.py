@@ -7,7 +7,8 @@ from cyclopts import Parameter
 from tokenferry.cli.common import on_store, print_json, print_table
 from tokenferry.cli.keys import with_store
 from tokenferry.relay.settings import RelaySettings
-from tokenferry.relay.usage.report import as_csv, columns, report
+from tokenferry.relay.store.base import Store
+from tokenferry.relay.usage.report import as_csv, columns, open_report, report
 
 
 @with_store
@@ -25,11 +26,19 @@ def usage(
 ) -> None:
     """Report requests and tokens. Days are UTC."""
     groups = by or ["key"]
+
+    async def print_csv(store: Store) -> None:
+        async with open_report(store, groups, days) as next_page:
+            print(as_csv(columns(groups), []), end="")
+            while page := await next_page():
+                print(as_csv(columns(groups), page, with_header=False), end="")
+
+    if format == "csv":  # a page at a time, so that a report of any size needs little memory
+        on_store(settings, print_csv)
+        return
     rows = on_store(settings, lambda store: report(store, groups, days))
     header = columns(groups)
     if format == "json":
         print_json(rows)
-    elif format == "csv":
-        print(as_csv(header, rows), end="")
     else:
         print_table("", header, ([row[name] for name in header] for row in rows))

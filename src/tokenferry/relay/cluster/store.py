@@ -2,7 +2,7 @@
 
 import contextlib
 import secrets
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Final
 
 from msgspec import json, structs
@@ -11,6 +11,7 @@ from tokenferry.relay.cluster.valkey import Valkey, open_valkey
 from tokenferry.relay.store.base import R, Store, StoreError
 from tokenferry.relay.store.records import Record
 from tokenferry.relay.store.usage import Batch, Credit, Group, Row, Totals
+from tokenferry.runtime.bodies import read_aside
 from tokenferry.runtime.settings import UsageError
 
 _FORMAT: Final = 1
@@ -42,15 +43,18 @@ for i = last + 1, #ARGV, 4 do
 end
 return 1
 """
+_ROWS: Final = "return table.concat(redis.call('LRANGE', KEYS[1], 0, ARGV[1]), string.char(10))"
 
 
 class ValkeyStore(Store):
     def __init__(self, valkey: Valkey) -> None:
         self.valkey = valkey
 
-    async def _hash(self, *name: str) -> dict[bytes, bytes]:
-        key = self.valkey.key(*name)
-        return await self.valkey.call(lambda client: client.hgetall(key), _BULK_SECONDS)
+    async def _hash(self, *name: str) -> dict[str, str]:
+        whole: dict[str, str] = {}
+        async for page in self.valkey.pages(*name, seconds=_BULK_SECONDS):
+            whole |= page
+        return whole
 
     async def revision(self) -> object:
         keys = [self.valkey.key("format"), self.valkey.key("revision")]
@@ -60,8 +64,10 @@ class ValkeyStore(Store):
         return revision or b""
 
     async def all(self, shape: type[R]) -> list[R]:
-        held = await self._hash("records", shape.kind)
-        return [json.decode(text, type=shape) for text in held.values()]
+        held: dict[str, R] = {}
+        async for page in self.valkey.pages("records", shape.kind, seconds=_BULK_SECONDS):
+            held |= {id: json.decode(text, type=shape) for id, text in page.items()}
+        return list(held.values())
 
     async def _write(self, kind: str, id: str, expected: bytes, value: bytes) -> bool:
         keys = [self.valkey.key("records", kind), self.valkey.key("revision")]
@@ -92,26 +98,42 @@ class ValkeyStore(Store):
         keys = [self.valkey.key(ledger), self.valkey.key("rows")]
         return bool(await self.valkey.run(_ADD_USAGE, keys, values, _BULK_SECONDS))
 
-    async def totals(self, since_day: str) -> dict[Group, Totals]:
+    async def _days(self, since_day: str) -> list[str]:
+        return [day for day in await self._hash("days") if day >= since_day]
+
+    async def _totals_of(self, day: str) -> dict[Group, Totals]:
         found: dict[Group, Totals] = {}
-        days = map(bytes.decode, await self._hash("days"))
-        for day in (day for day in days if day >= since_day):
-            for field, amount in (await self._hash("totals", day)).items():
+        async for page in self.valkey.pages("totals", day, seconds=_BULK_SECONDS):
+            for field, amount in page.items():
                 *names, column = json.decode(field)
                 setattr(found.setdefault(Group(day, *names), Totals()), column, int(amount))
         return found
 
+    async def totals(self, since_day: str) -> dict[Group, Totals]:
+        found: dict[Group, Totals] = {}
+        for day in await self._days(since_day):
+            found |= await self._totals_of(day)
+        return found
+
+    async def totals_in_parts(self, since_day: str) -> AsyncGenerator[dict[Group, Totals]]:
+        for day in await self._days(since_day):
+            yield await self._totals_of(day)
+
     async def rows(self, limit: int) -> list[Row]:
-        key = self.valkey.key("rows")
-        held = await self.valkey.call(lambda client: client.lrange(key, 0, limit - 1))
-        return sorted((json.decode(text, type=Row) for text in held), key=lambda row: -row.time)
+        held = await self.valkey.run(_ROWS, [self.valkey.key("rows")], [limit - 1], _BULK_SECONDS)
+
+        def read() -> list[Row]:
+            rows = (json.decode(text, type=Row) for text in held.splitlines())
+            return sorted(rows, key=lambda row: -row.time)
+
+        return await read_aside(held, read)
 
     async def credits(self) -> dict[str, Credit]:
         earned, spent = await self._hash("credit", "earned"), await self._hash("credit", "spent")
-        return {o.decode(): Credit(int(n), int(spent.get(o, 0))) for o, n in earned.items()}
+        return {owner: Credit(int(n), int(spent.get(owner, 0))) for owner, n in earned.items()}
 
     async def spent(self, day: str) -> dict[str, int]:
-        return {caller.decode(): int(n) for caller, n in (await self._hash("spent", day)).items()}
+        return {caller: int(n) for caller, n in (await self._hash("spent", day)).items()}
 
 
 def _increments(batch: Batch) -> Iterator[tuple[str, str | bytes, int, int]]:

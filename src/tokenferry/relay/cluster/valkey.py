@@ -10,6 +10,7 @@ import coredis
 import trio
 from coredis.exceptions import RedisError
 from coredis.retry import NoRetryPolicy
+from msgspec import json
 
 from tokenferry.relay.store.base import StoreError
 from tokenferry.runtime.settings import UsageError
@@ -22,6 +23,12 @@ CALL_SECONDS: Final = 2.0
 ERRORS: Final = (RedisError, OSError, anyio.ClosedResourceError, anyio.BrokenResourceError)
 _SCHEMES: Final = {"redis": "redis", "valkey": "redis", "rediss": "rediss", "valkeys": "rediss"}
 _PREFIX: Final = "tokenferry:"
+# The client parses a reply in Python, a value at a time, so many values come as one JSON text.
+_PAGE: Final = """
+local page = redis.call('HSCAN', KEYS[1], ARGV[1], 'COUNT', 1000)
+table.insert(page[2], page[1])
+return cjson.encode(page[2])
+"""
 
 
 class Valkey:
@@ -56,6 +63,17 @@ class Valkey:
         if script not in self._scripts:
             self._scripts[script] = self.client.register_script(script)
         return await self.call(lambda _: self._scripts[script](list(keys), list(values)), seconds)
+
+    async def pages(
+        self, *name: str, seconds: float = CALL_SECONDS
+    ) -> AsyncIterator[dict[str, str]]:
+        """A hash of text, in parts that hold up neither Valkey nor us. A field may come twice."""
+        cursor = "0"
+        while True:
+            *flat, cursor = json.decode(await self.run(_PAGE, [self.key(*name)], [cursor], seconds))
+            yield dict(zip(flat[::2], flat[1::2], strict=True))
+            if cursor == "0":
+                return
 
 
 @contextlib.asynccontextmanager

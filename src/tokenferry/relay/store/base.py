@@ -1,6 +1,7 @@
 """What the relay asks of a store."""
 
 from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator
 from typing import TypeVar
 
 from tokenferry.relay.store.records import Record
@@ -14,6 +15,9 @@ class StoreError(Exception):
 
 
 class Store(ABC):
+    #: The SQLite file that holds it, if one does. A report then reads that itself.
+    file = ""
+
     @abstractmethod
     async def revision(self) -> object:
         """A value that changes whenever any record does."""
@@ -36,6 +40,10 @@ class Store(ABC):
 
     @abstractmethod
     async def totals(self, since_day: str) -> dict[Group, Totals]: ...
+
+    async def totals_in_parts(self, since_day: str) -> AsyncGenerator[dict[Group, Totals]]:
+        """The same, without holding them all at once if the store can avoid it."""
+        yield await self.totals(since_day)
 
     @abstractmethod
     async def rows(self, limit: int) -> list[Row]:

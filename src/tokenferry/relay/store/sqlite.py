@@ -90,6 +90,7 @@ class SqliteStore(Store):
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
         self._one_at_a_time = trio.CapacityLimiter(1)
+        self.file = database.execute("PRAGMA database_list").fetchone()[2]
 
     async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
         """Run one transaction in a thread."""
@@ -110,8 +111,11 @@ class SqliteStore(Store):
         return await self._select("SELECT number FROM revision")
 
     async def all(self, shape: type[R]) -> list[R]:
-        rows = await self._select("SELECT json FROM records WHERE kind = ?", shape.kind)
-        return [json.decode(text, type=shape) for (text,) in rows]
+        def read(db: sqlite3.Connection) -> list[R]:
+            rows = db.execute("SELECT json FROM records WHERE kind = ?", (shape.kind,))
+            return [json.decode(text, type=shape) for (text,) in rows]
+
+        return await self._run(read)
 
     async def put(self, record: Record) -> None:
         await self._run(lambda db: _write(db, record))
@@ -164,8 +168,8 @@ class SqliteStore(Store):
         return {Group(*row[:4]): Totals(*row[4:]) for row in rows}
 
     async def rows(self, limit: int) -> list[Row]:
-        rows = await self._select("SELECT * FROM requests ORDER BY time DESC LIMIT ?", limit)
-        return [Row(*row) for row in rows]
+        query = "SELECT * FROM requests ORDER BY time DESC LIMIT ?"
+        return await self._run(lambda db: [Row(*row) for row in db.execute(query, (limit,))])
 
     async def credits(self) -> dict[str, Credit]:
         rows = await self._select("SELECT * FROM credits")

@@ -17,11 +17,15 @@ _SAVE_SECONDS: Final = 0.5
 _CREDIT_SECONDS: Final = 10.0
 #: While the store is down, requests beyond these lose their own row. They still count in totals.
 _MOST_ROWS: Final = 100_000
+#: A backlog is saved in parts, since packing it for Valkey is work for the event loop.
+_ROWS_AT_ONCE: Final = 1000
 
 
 class UsageRecorder:
     def __init__(self, store: Store, metrics: Metrics) -> None:
         self.failing = False
+        #: Why usage could not be saved, if the store has said.
+        self.problem: str | None = None
         self.history = History()
         self._store = store
         self._metrics = metrics
@@ -29,6 +33,12 @@ class UsageRecorder:
         self._unsaved: Batch | None = None
         self._saving = trio.Lock()
         self._credits: dict[str, Credit] = {}
+
+    @property
+    def unsaved(self) -> int:
+        """How many requests are not yet in the store's totals."""
+        batches = (self._open, self._unsaved or Batch())
+        return sum(totals.requests for batch in batches for totals in batch.totals.values())
 
     def credits(self) -> dict[str, Credit]:
         """By owner, with what is not yet saved."""
@@ -61,6 +71,8 @@ class UsageRecorder:
         self._metrics.observe(row)
         if len(self._open.rows) < _MOST_ROWS:
             self._open.rows.append(row)
+            if len(self._open.rows) == _MOST_ROWS:
+                log.error("too much usage is held; further requests are kept only in the totals")
         failed = row.outcome not in ("ok", "hung_up")
         group = Group(day_of(row.time), row.key, row.model, row.worker)
         totals = Totals(1, failed, row.input, row.output, row.cached, row.total_ms)
@@ -84,6 +96,10 @@ class UsageRecorder:
         async with self._saving:
             try:
                 await self._save_held()
+                while len(rows := self._open.rows) > _ROWS_AT_ONCE:
+                    self._unsaved = Batch(rows=rows[:_ROWS_AT_ONCE])
+                    del rows[:_ROWS_AT_ONCE]
+                    await self._save_held()
                 if self._open.totals:
                     self._unsaved, self._open = self._open, Batch()
                     await self._save_held()
@@ -92,6 +108,7 @@ class UsageRecorder:
                     for owner, change in self._open.credits.items():
                         _add_credit(self._credits, owner, change)
             except StoreError as error:
+                self.problem = str(error)
                 if self._unsaved is not None and not self.failing:
                     log.error("usage cannot be saved, and is held in memory", problem=str(error))
                     self.failing = True
@@ -101,7 +118,7 @@ class UsageRecorder:
             await self._store.add_usage(self._unsaved)
             if self.failing:
                 log.info("usage is being saved again")
-            self._unsaved, self.failing = None, False
+            self._unsaved, self.failing, self.problem = None, False, None
 
 
 def _add_credit(credits: dict[str, Credit], owner: str, change: Credit) -> None:

@@ -1,20 +1,23 @@
 """Usage grouped for people: the same rows for the command and the admin API."""
 
+import contextlib
 import csv
 import io
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Final
-
-import msgspec
 
 from tokenferry.relay.store.base import Store
 from tokenferry.relay.store.records import Key
-from tokenferry.relay.store.usage import Group, Totals, day_of
+from tokenferry.relay.store.sums import open_sums
+from tokenferry.relay.store.usage import Group, day_of
 from tokenferry.turn.failure import invalid
 from tokenferry.turn.request import Json
 
 COUNTS: Final = ("requests", "failed", "input", "output", "cached", "mean_ms")
+_FORMULA_STARTS: Final = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
+#: Gives a report's next rows, or none at its end.
+NextPage = Callable[[], Awaitable[list[Json]]]
 
 
 def columns(by: Sequence[str]) -> list[str]:
@@ -27,34 +30,49 @@ def columns(by: Sequence[str]) -> list[str]:
     return [*dict.fromkeys(grouped), *COUNTS]
 
 
-async def report(store: Store, by: Sequence[str], days: int | None) -> list[Json]:
+@contextlib.asynccontextmanager
+async def open_report(store: Store, by: Sequence[str], days: int | None) -> AsyncIterator[NextPage]:
     """`days` counts back from today, in UTC. None means all time."""
-    grouped = columns(by)[: -len(COUNTS)]
+    header = columns(by)
     if days is not None and not 1 <= days <= 10_000:
         raise invalid("days", "must be between 1 and 10000")
     names = {key.id: key.name for key in await store.all(Key)} | {"": "(anonymous)"}
     since = day_of(time.time() - (days - 1) * 86400) if days else ""
-    sums: dict[tuple[str, ...], Totals] = {}
-    for group, totals in (await store.totals(since)).items():
-        values = group._asdict() | {"key": names.get(group.key, group.key), "key_id": group.key}
-        sums.setdefault(tuple(values[name] for name in grouped), Totals()).add(totals)
-    rows = []
-    for labels, totals in sorted(sums.items()):
-        counts = msgspec.structs.asdict(totals)
-        counts["mean_ms"] = counts.pop("total_ms") // totals.requests
-        rows.append(dict(zip(grouped, labels, strict=True)) | counts)
+
+    async def next_page() -> list[Json]:
+        rows = [dict(zip(header, row, strict=True)) for row in await sums.page()]
+        for row in rows:
+            row["mean_ms"] //= row["requests"]  # it was the total
+        return rows
+
+    async with open_sums(store.file) as sums:
+        if not store.file:
+            async with contextlib.aclosing(store.totals_in_parts(since)) as parts:
+                async for part in parts:
+                    await sums.fill(part)
+        await sums.add_up(header[: -len(COUNTS)], since, names)
+        yield next_page
+
+
+async def report(store: Store, by: Sequence[str], days: int | None) -> list[Json]:
+    """All of `open_report`'s pages at once."""
+    rows: list[Json] = []
+    async with open_report(store, by, days) as next_page:
+        while page := await next_page():
+            rows += page
     return rows
 
 
-def as_csv(header: Sequence[str], rows: list[Json]) -> str:
+def as_csv(header: Sequence[str], rows: list[Json], *, with_header: bool = True) -> str:
     out = io.StringIO()
     writer = csv.writer(out, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(header)
+    if with_header:
+        writer.writerow(header)
     writer.writerows([_as_text(row[name]) for name in header] for row in rows)
     return out.getvalue()
 
 
 def _as_text(cell: object) -> object:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
-    starts = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(starts) else cell
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS)
+    return f"'{cell}" if is_formula else cell

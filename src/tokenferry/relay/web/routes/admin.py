@@ -1,22 +1,31 @@
 """The admin API, the metrics and the redeeming of invites. All are for admins unless they say."""
 
 import time
+from collections.abc import Callable, Sequence
+from typing import Final, TypeVar
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from quart import Blueprint, Response
 
-from tokenferry.dialects.wire import shaped
+from tokenferry.dialects.large.dumping import dump
+from tokenferry.dialects.wire import dumps, shaped
 from tokenferry.relay.admin import manage
 from tokenferry.relay.admin.orders import CancelRequest, DrainWorker, Order
 from tokenferry.relay.store.records import RECORDS, Ban, Claim
-from tokenferry.relay.usage.report import as_csv, columns, report
+from tokenferry.relay.usage.report import as_csv, columns, open_report
 from tokenferry.relay.web.routes.admission import name_in_path
-from tokenferry.relay.web.routes.context import Context, audience, json_response
+from tokenferry.relay.web.routes.context import Context, already_sent, audience, json_response
+from tokenferry.runtime.bodies import run_aside
 from tokenferry.turn.failure import Failure, Kind, invalid
 from tokenferry.turn.models import model_key
+from tokenferry.turn.request import Json
 
 routes = Blueprint("admin", __name__)
 _RECORDS = {f"{shape.kind}s": shape for shape in RECORDS}
+_REPORT_TYPES: Final = {"json": "application/json", "csv": "text/csv; charset=utf-8"}
+#: About how many bytes a listed record or request takes.
+_ITEM_SIZE: Final = 256
+T = TypeVar("T")
 
 
 async def _in_force(context: Context, value: object, status: int = 200) -> Response:
@@ -41,12 +50,34 @@ async def status(context: Context) -> Response:
 async def usage(context: Context) -> Response:
     query = context.incoming.args
     by, style = query.getlist("by") or ["key"], query.get("format", "json").lower()
-    rows = await report(context.relay.store, by, shaped(query.get("days"), int | None, "days"))  # type: ignore[arg-type]
-    if style == "csv":
-        return Response(as_csv(columns(by), rows), content_type="text/csv; charset=utf-8")
-    if style != "json":
+    days: int | None = shaped(query.get("days"), int | None, "days")  # type: ignore[arg-type]
+    if style not in _REPORT_TYPES:
         raise invalid("format", "must be json or csv")
-    return json_response(rows)
+    header, exchange = columns(by), context.exchange
+
+    def text_of(page: list[Json], *, first: bool, last: bool) -> bytes:
+        if style == "csv":
+            return as_csv(header, page, with_header=first).encode()
+        return (b"[" if first else b",") + dumps(page)[1:-1] + b"]" * last
+
+    async with open_report(context.relay.store, by, days) as next_page:
+        page, following = await next_page(), await next_page()
+        text = text_of(page, first=True, last=not following)
+        if not following:
+            return Response(text, content_type=_REPORT_TYPES[style])
+        await exchange.start_stream(_REPORT_TYPES[style], more_at_once=True)
+        while following:
+            await exchange.write(text)
+            page, following = following, await next_page()
+            text = text_of(page, first=False, last=not following)
+    await exchange.end(text)
+    return already_sent()
+
+
+async def _listing(items: Sequence[T], describe: Callable[[T], object] = lambda x: x) -> Response:
+    """For a list that may be long."""
+    body = await run_aside(len(items) * _ITEM_SIZE, lambda: dump([describe(x) for x in items]))
+    return Response(body, content_type="application/json")
 
 
 @routes.get("/admin/requests")
@@ -54,12 +85,12 @@ async def latest_requests(context: Context) -> Response:
     limit = shaped(context.incoming.args.get("limit", 100), int, "limit")
     if not 1 <= limit <= 10_000:
         raise invalid("limit", "must be between 1 and 10000")
-    return json_response(await context.relay.store.rows(limit))
+    return await _listing(await context.relay.store.rows(limit))
 
 
 @routes.get("/admin/keys")
 async def keys(context: Context) -> Response:
-    return json_response(list(map(manage.describe, await manage.list_keys(context.relay.store))))
+    return await _listing(await manage.list_keys(context.relay.store), manage.describe)
 
 
 @routes.post("/admin/keys")
@@ -82,7 +113,7 @@ async def revoke_key(context: Context, name: str) -> Response:
 
 @routes.get("/admin/invites")
 async def invites(context: Context) -> Response:
-    return json_response(await manage.list_invites(context.relay.store))
+    return await _listing(await manage.list_invites(context.relay.store))
 
 
 @routes.post("/admin/invites")
@@ -130,7 +161,7 @@ async def ban_worker(context: Context, id: str) -> Response:
 
 @routes.get("/admin/<any(bans, claims):kind>")
 async def records(context: Context, kind: str) -> Response:
-    return json_response(await context.relay.store.all(_RECORDS[kind]))
+    return await _listing(await context.relay.store.all(_RECORDS[kind]))
 
 
 @routes.delete("/admin/<any(bans, claims, invites):kind>/<path:id>")

@@ -1,6 +1,7 @@
 """The pages, their fragments and their files."""
 
 import time
+from functools import partial
 from typing import Final
 from urllib.parse import quote
 
@@ -15,6 +16,7 @@ from tokenferry.relay.web.pages import files, home
 from tokenferry.relay.web.pages.charts import charts
 from tokenferry.relay.web.pages.rendering import render
 from tokenferry.relay.web.routes.context import Context, audience, scope_of
+from tokenferry.runtime.bodies import in_thread
 from tokenferry.turn.failure import Failure, Kind
 
 routes = Blueprint("pages", __name__)
@@ -114,7 +116,8 @@ async def admin_fragment(context: Context) -> Response:
     except StoreError:  # the workers and requests matter most just when something is down
         keys, bans, invites = [], [], []
         problems.append("keys, invites and bans cannot be listed")
-    page = render(
+    page = partial(
+        render,
         "admin_fragment.html",
         most=_ROWS_SHOWN,
         now=now,
@@ -127,4 +130,4 @@ async def admin_fragment(context: Context) -> Response:
         invites=[i for i in reversed(invites) if i["expires"] > now and i["used"] < i["uses"]],
         facts={"publicUrl": relay.settings.public_url},
     )
-    return _html(page)
+    return _html(await in_thread(page))  # hundreds of rows, and a template to compile at first

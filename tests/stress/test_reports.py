@@ -1,0 +1,64 @@
+"""Reports over more usage than fits in one page, on each store."""
+
+import csv
+import time
+
+import pytest
+
+from tests.support.keys import Admin
+from tokenferry.relay.store.usage import Batch, Group, Row, Totals, day_of
+
+DAYS = [day_of(time.time() - 86400 * back) for back in range(12, 2, -1)]
+WORKERS = [f"w{number:03}" for number in range(250)]
+
+
+@pytest.fixture
+async def admin(stack_on_each_store):
+    admin = await Admin.of(await stack_on_each_store.relay())
+    [key] = await admin("GET", "keys")
+    for day in DAYS:
+        groups = (Group(day, key["id"], "é/m", worker) for worker in WORKERS)
+        totals = {group: Totals(2, 1, 10, 5, 0, 301) for group in groups}
+        await admin.relay.core.store.add_usage(Batch(totals=totals))
+    return admin
+
+
+async def test_a_long_report_is_whole_and_in_order(admin):
+    rows = await admin("GET", "usage?by=worker,day")
+    assert [(row["worker"], row["day"]) for row in rows] == [(w, d) for w in WORKERS for d in DAYS]
+    assert {(row["requests"], row["input"], row["mean_ms"]) for row in rows} == {(2, 10, 150)}
+    reply = await admin.request("GET", "/admin/usage?by=worker,day&format=csv")
+    assert reply.headers["content-type"] == "text/csv; charset=utf-8"
+    as_text = [{name: str(value) for name, value in row.items()} for row in rows]
+    assert list(csv.DictReader(reply.text.splitlines())) == as_text
+
+
+async def test_totals_are_added_up_without_being_loaded(admin, monkeypatch):
+    monkeypatch.setattr(admin.relay.core.store, "totals", None)
+    [row] = await admin("GET", "usage?by=key,model")
+    assert (row["key"], row["model"], row["requests"], row["failed"]) == (
+        "admin",
+        "é/m",
+        5000,
+        2500,
+    )
+    assert await admin("GET", "usage?days=1") == []
+
+
+async def test_a_backlog_is_saved_in_parts_and_listed(stack_on_each_store):
+    admin = await Admin.of(relay := await stack_on_each_store.relay())
+    recorder, store, now = relay.core.recorder, relay.core.store, time.time()
+    sizes, add_usage = [], store.add_usage
+
+    async def noting_size(batch):
+        sizes.append(len(batch.rows))
+        await add_usage(batch)
+
+    store.add_usage = noting_size
+    for number in range(2500):
+        recorder._add(Row(now + number, str(number), "", "openai.chat", "ok"))
+    await recorder.save()
+    assert (sizes, recorder.unsaved) == ([1000, 1000, 500], 0)
+    listed = await admin("GET", "requests?limit=10000")
+    assert [int(row["id"]) for row in listed] == list(range(2499, -1, -1))
+    assert [row["requests"] for row in await admin("GET", "usage")] == [2500]
