@@ -12,10 +12,12 @@ import hypercorn.trio.run
 from hypercorn.config import Config, Sockets
 from hypercorn.typing import AppWrapper
 
+from tokenferry.cli import complaint
 from tokenferry.cli.options import load_settings
 from tokenferry.relay.app import RelayApp
 from tokenferry.relay.serve import run_as_process, serving
 from tokenferry.relay.settings import RelaySettings
+from tokenferry.runtime import logs
 from tokenferry.runtime.settings import UsageError
 
 app = RelayApp()
@@ -30,13 +32,17 @@ async def _serve(
     **_: object,
 ) -> None:
     app.outermost = loaded
+    logs.never_block()
     try:
         settings = load_settings(RelaySettings)
         async with serving(settings, app, (config, sockets or config.create_sockets())) as server:
             # When one of several processes exits, hypercorn sends the others SIGTERM of its own.
             await run_as_process(server, shutdown_trigger, second_signal_stops=config.workers <= 1)
-    except UsageError as error:
-        sys.exit(f"tokenferry: {error}")
+    except* UsageError as group:
+        problem = complaint(group)
+    else:
+        return
+    sys.exit(problem)
 
 
 hypercorn.trio.run.worker_serve = _serve  # type: ignore[assignment]

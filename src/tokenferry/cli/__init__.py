@@ -32,9 +32,12 @@ def main() -> None:
     try:
         app()
     except* UsageError as group:
-        error: BaseException = group
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        text = printable(str(error), keep="\n")
-        print(f"tokenferry: {text}", file=sys.stderr)
+        print(complaint(group), file=sys.stderr)
         sys.exit(1)
+
+
+def complaint(error: BaseException) -> str:
+    """The last line of a command that fails."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return "tokenferry: " + printable(str(error), keep="\n")

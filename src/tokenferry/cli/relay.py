@@ -7,11 +7,13 @@ import trio
 from tokenferry.cli.options import with_settings
 from tokenferry.relay.serve import run_as_process, serving
 from tokenferry.relay.settings import RelaySettings
+from tokenferry.runtime import logs
 
 
 @with_settings(RelaySettings)
 def relay(settings: RelaySettings, reload: Callable[[], RelaySettings]) -> None:
     """Run the relay that clients call and workers dial."""
+    logs.never_block()
     trio.run(_run, settings, reload)
 
 

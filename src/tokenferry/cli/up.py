@@ -18,7 +18,7 @@ from tokenferry.relay.settings import RelaySettings
 from tokenferry.relay.store.records import Key
 from tokenferry.runner import DEFAULT_MODEL
 from tokenferry.runtime.addresses import Address, is_loopback, parse_bind
-from tokenferry.runtime.logs import Level
+from tokenferry.runtime.logs import Level, never_block
 from tokenferry.runtime.settings import UsageError, about
 from tokenferry.turn.models import Name, plain_name
 from tokenferry.worker.core import Worker
@@ -47,6 +47,7 @@ def up(settings: Any) -> None:
         raise UsageError("--model runs the built-in runner, so it cannot go with other engines")
     if settings.bind.startswith("unix:"):
         raise UsageError("`up` listens on a TCP address; use `tokenferry relay` for a unix socket")
+    never_block()
     trio.run(_run, settings)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import trio
 
 from tokenferry.cli.options import with_settings
+from tokenferry.runtime import logs
 from tokenferry.runtime.process import collect_garbage, raise_file_limit, watch_signals
 from tokenferry.runtime.settings import UsageError
 from tokenferry.worker.core import Worker
@@ -18,6 +19,7 @@ from tokenferry.worker.settings import PauseSettings, WorkerSettings
 def worker(settings: WorkerSettings) -> None:
     """Share this machine's engines through a relay. No port is opened here."""
     raise_file_limit()
+    logs.never_block()
     trio.run(_run, settings)
 
 

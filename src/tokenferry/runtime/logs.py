@@ -1,13 +1,13 @@
 """One structured line per event, on stderr. Prompts and secrets never go in."""
 
-import contextlib
 import logging
-import os
 import traceback
 from typing import Literal
 
 import structlog
 from structlog.typing import EventDict, FilteringBoundLogger
+
+from tokenferry.runtime import console
 
 Level = Literal["debug", "info", "warning", "error"]
 Style = Literal["text", "json"]
@@ -33,13 +33,19 @@ def _text(_logger: object, _method: str, fields: EventDict) -> str:
 
 
 class _Stderr:
-    """A full disk or a closed pipe loses log lines, never answers."""
-
     def msg(self, line: str) -> None:
-        with contextlib.suppress(OSError):
-            os.write(2, f"{line}\n".encode(errors="replace"))
+        console.write_error(f"{line}\n".encode(errors="replace"))
 
     debug = info = warning = error = msg
+
+
+def _tell_lost(stream: str, lines: int) -> None:
+    log.error("output could not be written, and was lost", stream=stream, lines=lines)
+
+
+def never_block() -> None:
+    """For a process that serves: a stalled or full log or terminal loses lines, never answers."""
+    console.never_block(_tell_lost)
 
 
 def configure(level: Level, style: Style) -> None:
