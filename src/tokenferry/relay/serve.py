@@ -23,6 +23,7 @@ from tokenferry.runtime.process import collect_garbage, watch_signals
 from tokenferry.runtime.settings import UsageError
 
 _LAST_SAVE_SECONDS: Final = 5.0
+_UNSAVED: Final = "the relay has stopped, and the usage that it could not save is lost"
 
 
 @dataclass
@@ -32,6 +33,8 @@ class Serving:
     #: Set it to drain and stop.
     stopping: trio.Event
     stopped: trio.Event
+    #: Once it has stopped, how many requests' usage it could not save.
+    unsaved: int = 0
 
 
 def listen(bind: str) -> tuple[Config, Sockets]:
@@ -69,13 +72,16 @@ async def serving(
             with trio.move_on_after(_LAST_SAVE_SECONDS):
                 await relay.recorder.save()
                 await backend.leave()
+            if lost := relay.recorder.unsaved:
+                log.error(_UNSAVED, requests=lost, problem=relay.recorder.problem)
+                server.unsaved = lost
             stopped.set()
 
         async with trio.open_nursery() as nursery:
             await nursery.start(relay.run)
-            urls = await nursery.start(serve)
+            server = Serving(relay, await nursery.start(serve), stopping, stopped)
             try:
-                yield Serving(relay, urls, stopping, stopped)
+                yield server
             finally:
                 relay.connections.abort_all()
                 nursery.cancel_scope.cancel()
@@ -102,7 +108,10 @@ async def run_as_process(
     reload: Callable[[], RelaySettings] | None = None,
     ready: Callable[[], object] = lambda: None,
 ) -> None:
-    """Take charge of signals and garbage collection until the relay has stopped."""
+    """Take charge of signals and garbage collection until the relay has stopped.
+
+    Raises `UsageError` if it stopped with usage unsaved, so that the exit status says so.
+    """
     hurry = server.relay.hurry if second_signal_stops else server.stopping.set
 
     async def follow(trigger: Callable[[], Awaitable[None]]) -> None:
@@ -119,3 +128,5 @@ async def run_as_process(
         ready()
         await server.stopped.wait()
         nursery.cancel_scope.cancel()
+    if server.unsaved:
+        raise UsageError(f"usage could not be saved; requests lost: {server.unsaved}")

@@ -3,11 +3,13 @@
 Each relay writes its own totals for a caller, never a change to them, and a script adds up the
 relays that are alive. So a write can be repeated or lost without harm, and a dead relay's requests
 stop counting when its entry in the directory expires. While Valkey is away, each relay applies the
-limits to its own requests.
+limits to its own requests, on top of the tokens that it last knew the others to have counted.
 """
 
+import contextlib
 import itertools
 import time
+from collections import Counter
 from typing import Final, NoReturn
 from weakref import WeakValueDictionary
 
@@ -20,8 +22,10 @@ from tokenferry.relay.store.base import StoreError
 from tokenferry.relay.store.usage import day_of
 from tokenferry.runtime.wakeup import Wakeup
 
+_LEARN_SECONDS: Final = 10.0
+
 # KEYS: the caller's totals by relay, its last minute, its tokens today by relay, and all callers'
-# tokens today as recorded in usage.
+# tokens today as recorded in usage. Returns a verdict, its number, and the caller's tokens today.
 _SCRIPT: Final = """
 local action, me, caller, alive = ARGV[1], ARGV[2], ARGV[3], ARGV[4]
 local n = {}
@@ -32,7 +36,7 @@ local all_running, all_reserved, held = running, reserved, redis.call('HGETALL',
 for i = 1, #held, 2 do
   local theirs = cmsgpack.unpack(held[i + 1])
   if held[i] == me then
-    if theirs[1] > serial then return {'late', 0} end
+    if theirs[1] > serial then return {'late', 0, 0} end
   elseif redis.call('EXISTS', alive .. held[i]) == 0 then
     redis.call('HDEL', KEYS[1], held[i])
   else
@@ -44,37 +48,39 @@ if spent > 0 then
   redis.call('EXPIRE', KEYS[3], 172800)
 end
 
+local all_spent = 0
+for _, tokens in ipairs(redis.call('HVALS', KEYS[3])) do all_spent = all_spent + tokens end
+all_spent = math.max(all_spent, tonumber(redis.call('HGET', KEYS[4], caller) or 0))
+
 local granted = 0
 if action == 'enter' then
   local at_once, a_minute = a, b
-  if at_once > 0 and all_running >= at_once then return {'at once', 0} end
+  if at_once > 0 and all_running >= at_once then return {'at once', 0, all_spent} end
   if a_minute > 0 then
     local time = redis.call('TIME')
     local now = time[1] * 1000 + math.floor(time[2] / 1000)
     redis.call('ZREMRANGEBYSCORE', KEYS[2], 0, now - 60000)
     if redis.call('ZCARD', KEYS[2]) >= a_minute then
       local first = redis.call('ZRANGE', KEYS[2], -a_minute, -a_minute, 'WITHSCORES')[2]
-      return {'a minute', math.ceil((first + 60000 - now) / 1000)}
+      return {'a minute', math.ceil((first + 60000 - now) / 1000), all_spent}
     end
     redis.call('ZADD', KEYS[2], now, me .. ARGV[5])
     redis.call('PEXPIRE', KEYS[2], 60000)
   end
   running = running + 1
 elseif action == 'reserve' then
-  local limit, prompt, output, all_spent = a, b, c, 0
-  for _, tokens in ipairs(redis.call('HVALS', KEYS[3])) do all_spent = all_spent + tokens end
-  all_spent = math.max(all_spent, tonumber(redis.call('HGET', KEYS[4], caller) or 0))
+  local limit, prompt, output = a, b, c
   local unspent = limit - all_spent - prompt
   local left = unspent - all_reserved
-  if unspent < (output == 0 and 0 or 1) then return {'spent', 0} end
+  if unspent < (output == 0 and 0 or 1) then return {'spent', 0, all_spent} end
   if output < 0 then output = math.max(math.floor(left / part), least) end
   granted = math.min(output, unspent)
-  if granted > left then return {'reserved', 0} end
+  if granted > left then return {'reserved', 0, all_spent} end
   reserved = reserved + prompt + granted
 end
 redis.call('HSET', KEYS[1], me, cmsgpack.pack({serial, running, reserved}))
 redis.call('EXPIRE', KEYS[1], running > 0 and 86400 or 600)
-return {'ok', granted}
+return {'ok', granted, all_spent}
 """
 
 
@@ -89,6 +95,20 @@ class SharedMeter(Meter):
         self._locks: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
         self._unreported: set[str] = set()
         self._wakeup = Wakeup()
+        #: The part of the day's tokens that other relays counted, which is not ours to report.
+        self._elsewhere: Counter[str] = Counter()
+
+    def _today(self) -> Counter[str]:
+        day, spent = self._day, super()._today()
+        if day != self._day:
+            self._elsewhere.clear()
+        return spent
+
+    def _learn(self, day: str, caller: str, all_spent: int) -> None:
+        spent = self._today()
+        if day == self._day and (news := all_spent - spent[caller]) > 0:
+            spent[caller] += news
+            self._elsewhere[caller] += news
 
     def _locked(self, caller: str) -> trio.Lock:
         """One call per caller at a time, so that no other call changes the totals that it sends."""
@@ -99,12 +119,14 @@ class SharedMeter(Meter):
         key, day = self._valkey.key, day_of(time.time())
         keys = [key("running", caller), key("minute", caller)]
         keys += [key("quota", day, caller), key("spent", day)]
-        totals = (self._running[caller], self._reserved[caller], self._today()[caller])
+        own_spent = self._today()[caller] - self._elsewhere[caller]
+        totals = (self._running[caller], self._reserved[caller], own_spent)
         names = (action, self._relay_id, caller, key("relay", ""))
         values = [*names, next(self._serials), *totals, *numbers]
         if self.reachable:
             try:
-                verdict, number = await self._valkey.run(_SCRIPT, keys, values)
+                verdict, number, all_spent = await self._valkey.run(_SCRIPT, keys, values)
+                self._learn(day, caller, all_spent)
                 return verdict, number
             except StoreError:
                 self.reachable = False
@@ -165,7 +187,20 @@ class SharedMeter(Meter):
 
     async def keep_reporting(self) -> NoReturn:
         """Tell Valkey of requests that ended without `settle`: hang-ups, and those of an outage."""
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._keep_learning)
+            while True:
+                await self._wakeup.wait()
+                for caller in list(self._unreported):
+                    await self.settle(caller)
+        raise AssertionError("only cancellation ends it")
+
+    async def _keep_learning(self) -> NoReturn:
+        """An outage may bring callers here who have spent their quota on other relays."""
         while True:
-            await self._wakeup.wait()
-            for caller in list(self._unreported):
-                await self.settle(caller)
+            day = day_of(time.time())
+            with contextlib.suppress(StoreError):
+                async for page in self._valkey.pages("spent", day):
+                    for caller, tokens in page.items():
+                        self._learn(day, caller, int(tokens))
+            await trio.sleep(_LEARN_SECONDS)

@@ -15,6 +15,7 @@ from hypercorn.utils import repr_socket_addr
 
 from tokenferry.link.frames import MAX_MESSAGE
 from tokenferry.relay.hypercorn_patches.connection import Connection, Connections
+from tokenferry.relay.hypercorn_patches.doorman import Doorman
 
 #: Above the 60 s for which nginx keeps an upstream connection, so that nginx closes first.
 IDLE_SECONDS: Final = 75.0
@@ -71,8 +72,17 @@ async def host(
             except (BlockingIOError, ConnectionError):
                 pass
             except OSError:  # out of files, most likely
-                await trio.sleep(0.1)
+                await turn_away(listener, tls)
 
+    async def turn_away(listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+        try:
+            doorman.turn_away(listener, tls, serving)
+        except (BlockingIOError, ConnectionError):
+            pass
+        except OSError:
+            await trio.sleep(0.1)
+
+    doorman = Doorman(connections.shedder.body_for)
     trio.lowlevel.add_instrument(connections.shedder)
     try:
         async with trio.open_nursery() as serving:
@@ -95,6 +105,7 @@ async def host(
         for listener, _ in listeners:
             listener.close()
         connections.abort_all()
+        doorman.close()
 
 
 def quiet_config(bind: str) -> Config:

@@ -1,0 +1,107 @@
+"""Telling a client 503 when the process has no file left to serve it with.
+
+Without a free descriptor a connection cannot even be accepted, and would wait unanswered in the
+kernel. So a few are kept in reserve, and are lent to connections only to refuse them.
+"""
+
+import contextlib
+import re
+import socket
+import ssl
+from collections.abc import Callable
+from typing import Final
+
+import trio
+
+_RESERVE: Final = 16
+#: For a client to ask, and then to finish its upload: closing before that would reset the reply.
+_PATIENCE_SECONDS: Final = 5.0
+_TARGET: Final = re.compile(rb"[A-Z]+ (/\S{0,2000}) ")
+_REFUSAL: Final = (
+    b"HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\nretry-after: 2\r\n"
+    b"connection: close\r\ncontent-length: %d\r\n\r\n%b"
+)
+
+
+class _Guest:
+    def __init__(self, stream: trio.SocketStream, tls: ssl.SSLContext | None) -> None:
+        self.plain = stream
+        self.tls = tls
+        self.scope = trio.CancelScope()
+        self.told = False
+
+
+class Doorman:
+    def __init__(self, body_for: Callable[[str], bytes]) -> None:
+        """`body_for` gives the error for a path, in its dialect's shape."""
+        self._body_for = body_for
+        self._reserve: list[socket.socket] = []
+        #: Those being refused, oldest first.
+        self._guests: dict[_Guest, None] = {}
+        self._closed = False
+        self._restock()
+
+    def _restock(self) -> None:
+        with contextlib.suppress(OSError):
+            while not self._closed and len(self._reserve) + len(self._guests) < _RESERVE:
+                self._reserve.append(socket.socket())
+
+    def close(self) -> None:
+        self._closed = True
+        while self._reserve:
+            self._reserve.pop().close()
+
+    def turn_away(
+        self, listener: socket.socket, tls: ssl.SSLContext | None, nursery: trio.Nursery
+    ) -> None:
+        """Accept one connection, and refuse it. Raises `OSError` if none can be accepted."""
+        if self._reserve:
+            self._reserve.pop().close()
+        elif self._guests:  # so that silent connections cannot keep others from their answer
+            self._show_out(next(iter(self._guests)))
+        try:
+            sock = trio.socket.from_stdlib_socket(listener.accept()[0])
+            guest = _Guest(trio.SocketStream(sock), tls)
+        except OSError:
+            self._restock()
+            raise
+        self._guests[guest] = None
+        nursery.start_soon(self._refuse, guest)
+
+    async def _refuse(self, guest: _Guest) -> None:
+        stream: trio.abc.Stream = guest.plain
+        if guest.tls:
+            stream = trio.SSLStream(stream, guest.tls, server_side=True, https_compatible=True)
+        guest.scope.relative_deadline = _PATIENCE_SECONDS
+        try:
+            with (
+                guest.scope,
+                contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError),
+            ):
+                reply = self._reply_to(bytes(await stream.receive_some()))
+                await stream.send_all(reply)
+                guest.told = True
+                async for _ in stream:
+                    pass
+        finally:
+            self._show_out(guest)
+            self._restock()
+
+    def _reply_to(self, request: bytes) -> bytes:
+        target = _TARGET.match(request)
+        error = self._body_for(target[1].decode("latin-1") if target else "/")
+        return _REFUSAL % (len(error), error)
+
+    def _show_out(self, guest: _Guest) -> None:
+        if guest not in self._guests:
+            return
+        del self._guests[guest]
+        guest.scope.cancel()
+        if not (guest.told or guest.tls):
+            sock: socket.socket = guest.plain.socket._sock  # type: ignore[attr-defined]
+            request = b""
+            with contextlib.suppress(OSError):
+                request = sock.recv(2**16)
+            with contextlib.suppress(OSError):
+                sock.send(self._reply_to(request))
+        guest.plain.socket.close()
