@@ -46,7 +46,8 @@ def huge_tokens(scene: Scene) -> Harm:
         url = f"ws://127.0.0.1:{scene.rig.port}{frames.PATH}"
         with ThreadPoolExecutor(5) as clients, connect(url, proxy=None, compression=None) as link:
             hello = frames.Hello(1, "greedy", frozenset({"openai.chat"}))
-            link.send(frames.encode([hello, frames.Offers([offer])]))
+            link.send(frames.encode([hello]))
+            link.send(frames.encode([frames.Offers([offer])]))
             time.sleep(0.3)
             for _ in range(5):
                 clients.submit(read)
@@ -58,6 +59,8 @@ def huge_tokens(scene: Scene) -> Harm:
                             link.send(frames.encode([frames.Events(frame.stream, [token])]))
                             left -= 1
                             streams.add(frame.stream)
+            if not streams:
+                raise RuntimeError("the keyless worker was given no request")
             try:
                 scene.ask(CHAT, request(messages=_QUESTION))
             finally:

@@ -17,7 +17,7 @@ from tests.support.wires import End, Say
 from tokenferry.dialects import wire
 from tokenferry.dialects.large import census, dumping, loading
 from tokenferry.dialects.large.census import MAX_NON_NUMBERS, MAX_VALUES, Census
-from tokenferry.dialects.table import DIALECTS, read_leniently
+from tokenferry.dialects.table import DIALECTS, MAX_TOOLS_SIZE, read_leniently
 from tokenferry.relay.requests.budget import Hold as Share
 from tokenferry.turn.events import Done, Opaque, Usage, Vector
 from tokenferry.turn.failure import Failure, Kind
@@ -124,10 +124,12 @@ async def test_too_many_values_get_a_413_in_the_callers_dialect(stack, path, mar
     assert (engine.calls, relay.core.budget.held) == ([], 0)
 
 
-def test_a_worker_applies_the_limit_itself_and_to_the_arguments_of_calls():
+def test_a_worker_applies_the_limits_itself_and_to_arguments_and_tools():
     call = {"id": "c", "function": {"name": "f", "arguments": '{"a":[' + "[]," * 50_000 + "0]}"}}
     history = {"messages": [{"role": "assistant", "tool_calls": [call]}] * 11}
-    for body in (padded(b"[],", MAX_NON_NUMBERS), json.dumps(history).encode()):
+    tool = {"type": "function", "function": {"name": "f", "description": "x" * MAX_TOOLS_SIZE}}
+    tools = {"messages": QUESTION, "tools": [tool]}
+    for body in (padded(b"[],", MAX_NON_NUMBERS), wire.dumps(history), wire.dumps(tools)):
         with pytest.raises(Failure) as raised:
             read_leniently(DIALECTS["openai.chat"], body)
         assert raised.value.kind is Kind.TOO_LARGE

@@ -35,6 +35,8 @@ DIALECTS: Final = {
         textgen.COUNT,
     )
 }
+#: About a million tokens. Tools are measured and hashed whole, in calls that nothing interrupts.
+MAX_TOOLS_SIZE: Final = 4 * 2**20
 _REMOTE_REFERENCE: Final = re.compile(rb'"\$ref":"(?:[a-zA-Z][\w+.-]*:|/)')
 
 
@@ -53,9 +55,11 @@ def read_leniently(dialect: Dialect, body: bytes) -> tuple[Json, Request]:
         request = dialect.read(fields)
         request.dialect = dialect.name
         # The body may hold more schemas than the neutral form, as in tools that are not allowed.
-        tools = [[tool.schema for tool in request.tools], fields.get("tools")]
-        if any(tools) and _REMOTE_REFERENCE.search(dump(tools)):
-            request.fetches.append("$ref in tools")
+        for tools in filter(None, ([tool.schema for tool in request.tools], fields.get("tools"))):
+            if len(written := dump(tools)) > MAX_TOOLS_SIZE:
+                raise Failure(Kind.TOO_LARGE, "the request's tools are larger than 4 MiB")
+            if _REMOTE_REFERENCE.search(written):
+                request.fetches.append("$ref in tools")
         for name in fields.keys() & request.native_only:
             if _REMOTE_REFERENCE.search(dump(fields[name])):
                 request.fetches.append(f"$ref in {name}")
@@ -70,7 +74,8 @@ def read_leniently(dialect: Dialect, body: bytes) -> tuple[Json, Request]:
         request.fetches.append("image URL")
     request.native_only += (p.field for p in request.question() if type(p) is File and not p.data)
     for names in (request.native_only, request.hints, request.dropped, request.fetches):
-        names[:] = dict.fromkeys(names)
+        if len(names) > 1:
+            names[:] = dict.fromkeys(name for name in names)  # a generator lets threads switch
     if (
         request.tool_choice == "required"
         and not request.native_only

@@ -28,9 +28,14 @@ def is_light(body: bytes) -> bool:
     """Whether the event loop can afford to read it."""
     return len(body) <= _TINY or (
         len(body) <= _MOST_BYTES
-        and body.count(b"{") <= _MOST_OBJECTS
-        and body.count(b",") <= _MOST_COMMAS
+        and _has_at_most(body, b"{", _MOST_OBJECTS)
+        and _has_at_most(body, b",", _MOST_COMMAS)
     )
+
+
+def _has_at_most(body: bytes, byte: bytes, most: int) -> bool:
+    """`replace` skips from one to the next, which is several times quicker than `count`."""
+    return len(body) - len(body.replace(byte, b"", most + 1)) <= most
 
 
 def turn_for(size: int) -> trio.Lock:
