@@ -14,7 +14,7 @@ from typing import Final
 import trio
 
 _RESERVE: Final = 16
-#: For a client to ask, and then to finish its upload: closing before that would reset the reply.
+#: How long a client may be silent. Its upload is read to the end, or closing would reset the reply.
 _PATIENCE_SECONDS: Final = 5.0
 _TARGET: Final = re.compile(rb"[A-Z]+ (/\S{0,2000}) ")
 _REFUSAL: Final = (
@@ -82,7 +82,7 @@ class Doorman:
                 await stream.send_all(reply)
                 guest.told = True
                 async for _ in stream:
-                    pass
+                    guest.scope.relative_deadline = _PATIENCE_SECONDS
         finally:
             self._show_out(guest)
             self._restock()

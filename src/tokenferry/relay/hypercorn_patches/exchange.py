@@ -92,10 +92,8 @@ class HttpExchange(TrioASGIHTTPConnection):
     async def write(self, data: bytes) -> None:
         """Also sends whatever `write_through` left over."""
         await self.connection.flush()
-        for start in range(0, len(data), _PIECE):
-            if start:  # a socket that keeps up never makes this task wait
-                await trio.lowlevel.checkpoint()
-            await self._send_body(data[start : start + _PIECE], more=True)
+        if data:
+            await self._send_body(data, more=True)
 
     def write_through(self, data: bytes) -> bool | None:
         """Send a piece of a streamed body from any task, without waiting.
@@ -130,7 +128,12 @@ class HttpExchange(TrioASGIHTTPConnection):
     async def respond(self, status: int, headers: Mapping[str, str], body: bytes) -> None:
         length = {} if status in (204, 304) else {"content-length": str(len(body))}
         await self.start(status, {**headers, **length}, more_at_once=bool(body))
-        await self.end(body)
+        sent = 0
+        while len(body) - sent > _PIECE:
+            await self.write(body[sent : sent + _PIECE])
+            await trio.lowlevel.checkpoint()  # a socket that keeps up never makes this task wait
+            sent += _PIECE
+        await self.end(body[sent:])
 
     async def _send_body(self, data: bytes, *, more: bool) -> None:
         message = {"type": "http.response.body", "body": data, "more_body": more}
