@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.processes import run
-from tokenferry.cli.options import load_settings
+from tokenferry.cli.options import load_settings, with_settings
 from tokenferry.relay.settings import RelaySettings
 from tokenferry.runtime.addresses import parse_bind
 from tokenferry.runtime.settings import UsageError, load
@@ -83,3 +83,11 @@ def test_the_command_names_a_misspelt_flag_or_variable():
 )
 def test_binds_as_people_type_them(text, bind):
     assert parse_bind(text) == bind
+
+
+def test_a_list_flag_takes_commas_in_any_letter_case_and_may_be_repeated():
+    given = []
+    with_settings(RelaySettings)(lambda settings: given.append(settings))(
+        untrusted_may_serve=["Private, tools", "claimed"]
+    )
+    assert given[0].untrusted_may_serve == ["private", "tools", "claimed"]

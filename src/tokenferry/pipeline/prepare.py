@@ -1,5 +1,6 @@
 """A client's request made ready for an engine: passed on in its own dialect, or translated."""
 
+import zlib
 from collections.abc import Callable, Container, Iterable
 from typing import Final
 from urllib.parse import quote
@@ -8,8 +9,9 @@ from msgspec import Struct
 
 from tokenferry.dialects import gemini, ollama, openai
 from tokenferry.dialects.dialect import Dialect, EngineSide
+from tokenferry.dialects.large.dumping import dump
 from tokenferry.dialects.reader import Reader, StoppingReader
-from tokenferry.dialects.wire import dumps, present
+from tokenferry.dialects.wire import present
 from tokenferry.pipeline import form
 from tokenferry.pipeline.form import Form
 from tokenferry.pipeline.spelling import remove_twins
@@ -53,8 +55,8 @@ class Outgoing(Struct):
     _calls: int = 0
 
     def encode(self) -> None:
-        self.body = dumps(self.body)
-        self.fingerprint = hash((self.path, self.body))
+        self.body = body = dump(self.body)
+        self.fingerprint = hash((self.path, len(body), zlib.crc32(body)))  # this frees the GIL
 
     def take_body(self) -> bytes:
         """The encoded body, let go of, so that a long answer does not keep its prompt twice."""

@@ -27,7 +27,7 @@ _GATHER_SECONDS: Final = 0.02
 _LAST_SECONDS: Final = 1.0
 
 
-class Outlet(io.RawIOBase):
+class BufferedOutput(io.RawIOBase):
     """Lines that do not fit the buffer or cannot be written are lost, and counted."""
 
     def __init__(self, descriptor: int, tell_lost: Callable[[int], object]) -> None:
@@ -106,7 +106,7 @@ class Outlet(io.RawIOBase):
         return data
 
 
-_outlets: Final[dict[str, Outlet]] = {}
+_outputs: Final[dict[str, BufferedOutput]] = {}
 
 
 def never_block(tell_lost: Callable[[str, int], object]) -> None:
@@ -116,15 +116,17 @@ def never_block(tell_lost: Callable[[str, int], object]) -> None:
         # It is None if it is closed, and another if someone has redirected it, or this has.
         if stream is None or stream is not getattr(sys, f"__{name}__"):
             continue
-        outlet = _outlets[name] = Outlet(stream.fileno(), functools.partial(tell_lost, name))
-        raw: Any = outlet
+        output = _outputs[name] = BufferedOutput(
+            stream.fileno(), functools.partial(tell_lost, name)
+        )
+        raw: Any = output
         setattr(sys, name, io.TextIOWrapper(raw, stream.encoding, "replace", line_buffering=True))
-        atexit.register(outlet.finish, _LAST_SECONDS)  # stderr's runs last
+        atexit.register(output.finish, _LAST_SECONDS)  # stderr's runs last
 
 
 def write_error(line: bytes) -> None:
-    if outlet := _outlets.get("stderr"):
-        outlet.write(line)
+    if output := _outputs.get("stderr"):
+        output.write(line)
     elif sys.stderr is not None:
         with contextlib.suppress(OSError):
             os.write(2, line)

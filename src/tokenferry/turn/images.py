@@ -21,33 +21,38 @@ _MAGIC: Final = {
 _ALPHABET: Final = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/"
 _TO_STANDARD: Final = bytes.maketrans(b"-_", b"+/")
 _DATA_URL: Final = re.compile(r"data:([\w.+/-]{0,100})[^,]{0,200};base64,", re.IGNORECASE)
+_STEP: Final = 2**17
+_NOT_BASE64: Final = "is neither a URL nor base64"
 _SCHEME: Final = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]{0,30}:")
 
 
 def read_image(source: str, field: str, media_type: str | None = None) -> Image:
     """The bytes decide the type where they can, because clients often mislabel it."""
     if head := _DATA_URL.match(source):
-        media_type, source = head[1], source[head.end() :]
+        media_type = head[1]
     elif source[:5].lower() == "data:":
         raise invalid(field, "is a data URL that is not base64")
     elif _SCHEME.match(source):
         return Image(media_type or "", url=source)
 
-    data = _standard_base64(source, field)
+    data = _standard_base64(source, head.end() if head else 0, field)
     start = binascii.a2b_base64(data[:24])
     sniffed = next((name for name, magic in _MAGIC.items() if magic.match(start)), None)
     if not (media_type := sniffed or media_type):
         raise invalid(field, f"is not an image of a known type ({', '.join(_MAGIC)})")
-    return Image(media_type.lower(), data.decode())
+    return Image(media_type.lower(), data)
 
 
 def read_plain_text(source: str, field: str, media_type: str = "") -> str | None:
     """An attached file's text, or None if it is of another kind."""
     if head := _DATA_URL.match(source):
-        media_type, source = head[1], source[head.end() :]
+        media_type = head[1]
     if not media_type.lower().startswith(("text/", "application/json")):
         return None
-    data = binascii.a2b_base64(_standard_base64(source, field)) if source else b""
+    start = head.end() if head else 0
+    data = binascii.a2b_base64(
+        _standard_base64(source, start, field) if start < len(source) else ""
+    )
     try:
         return data.decode()
     except UnicodeDecodeError:
@@ -59,18 +64,28 @@ def read_file(source: str, field: str, media_type: str = "", name: str = "") -> 
     if (text := read_plain_text(source, field, media_type)) is not None:
         return Text(f"{name}\n\n{text}" if name else text)
     if head := _DATA_URL.match(source):
-        media_type, source = head[1], source[head.end() :]
-    data = _standard_base64(source, field).decode()
+        media_type = head[1]
+    data = _standard_base64(source, head.end() if head else 0, field)
     if not media_type and data.startswith("JVBERi0"):  # "%PDF-"
         media_type = PDF
     return File(field, media_type.lower(), data, name)
 
 
-def _standard_base64(source: str, field: str) -> bytes:
-    data = source.encode().translate(_TO_STANDARD, b" \t\r\n").rstrip(b"=")
-    if not data or len(data) % 4 == 1 or data.translate(None, _ALPHABET):
-        raise invalid(field, "is neither a URL nor base64")
-    return data + b"=" * (-len(data) % 4)
+def _standard_base64(source: str, start: int, field: str) -> str:
+    """Of `source[start:]`. It goes in steps, since one long call would stall every stream."""
+    data, padded = "", False
+    for at in range(start, len(source), _STEP):
+        step = source[at : at + _STEP].encode().translate(_TO_STANDARD, b" \t\r\n")
+        digits = step.rstrip(b"=")
+        if digits and (padded or digits.translate(None, _ALPHABET)):
+            raise invalid(field, _NOT_BASE64)
+        padded |= len(digits) < len(step)
+        if at + _STEP >= len(source):
+            digits += b"=" * (-(len(data) + len(digits)) % 4)
+        data += digits.decode()  # CPython grows it in place
+    if not data or data.endswith("==="):
+        raise invalid(field, _NOT_BASE64)
+    return data
 
 
 def file_name(file: File) -> str:

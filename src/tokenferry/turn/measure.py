@@ -17,6 +17,8 @@ _PROMPT_STEP: Final = 1024
 _MARKS_KEPT: Final = 8
 #: A long text is known by its length and its two ends, since hashing all of it would stall a relay.
 _SAMPLE: Final = 2048
+#: So much is encoded at a time, for the same reason.
+_STEP: Final = 2**17
 
 
 class Measure(Struct):
@@ -63,7 +65,9 @@ def measure(request: Request) -> Measure:
 
 
 def _size(text: str) -> int:
-    return len(text) if text.isascii() else len(text.encode())
+    if text.isascii():
+        return len(text)
+    return sum(len(text[at : at + _STEP].encode()) for at in range(0, len(text), _STEP))
 
 
 def _text(part: Part) -> str:

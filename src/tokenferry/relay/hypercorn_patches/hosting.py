@@ -15,7 +15,7 @@ from hypercorn.utils import repr_socket_addr
 
 from tokenferry.link.frames import MAX_MESSAGE
 from tokenferry.relay.hypercorn_patches.connection import Connection, Connections
-from tokenferry.relay.hypercorn_patches.doorman import Doorman
+from tokenferry.relay.hypercorn_patches.spare_files import SpareFiles
 
 #: Above the 60 s for which nginx keeps an upstream connection, so that nginx closes first.
 IDLE_SECONDS: Final = 75.0
@@ -76,13 +76,13 @@ async def host(
 
     async def turn_away(listener: socket.socket, tls: ssl.SSLContext | None) -> None:
         try:
-            doorman.turn_away(listener, tls, serving)
+            spare_files.turn_away(listener, tls, serving)
         except (BlockingIOError, ConnectionError):
             pass
         except OSError:
             await trio.sleep(0.1)
 
-    doorman = Doorman(connections.shedder.body_for)
+    spare_files = SpareFiles(connections.shedder.body_for)
     trio.lowlevel.add_instrument(connections.shedder)
     try:
         async with trio.open_nursery() as serving:
@@ -105,7 +105,7 @@ async def host(
         for listener, _ in listeners:
             listener.close()
         connections.abort_all()
-        doorman.close()
+        spare_files.close()
 
 
 def quiet_config(bind: str) -> Config:

@@ -7,14 +7,16 @@ from typing import Final, NoReturn
 import trio
 from msgspec import structs
 
+from tokenferry.dialects.wire import parsed_size
 from tokenferry.link import frames
 from tokenferry.link.bulk import PacedOutbox
 from tokenferry.link.frames import COUNTS_AT_ONCE, EngineOffer, Hello, ProtocolError, Start
 from tokenferry.link.liveness import TICK, WATCH_TICK
+from tokenferry.runtime.bodies import is_light, run_aside
 from tokenferry.runtime.link_end import LinkEnd
 from tokenferry.runtime.settings import UsageError
 from tokenferry.turn.events import Failed
-from tokenferry.turn.failure import Kind
+from tokenferry.turn.failure import Failure, Kind
 from tokenferry.worker.connection.dial import Socket
 from tokenferry.worker.connection.transport import Disconnected
 from tokenferry.worker.jobs.sender import Sender
@@ -229,9 +231,24 @@ class Link:
     async def _serve(self, stream: _Stream, body: bytes) -> None:
         try:
             with stream.scope:
-                await self._run_job(stream.start, stream.sender, body)
+                if is_light(body) or await self._has_room_to_parse(stream, body):
+                    await self._run_job(stream.start, stream.sender, body)
         finally:
             self._forget(stream)
+
+    async def _has_room_to_parse(self, stream: _Stream, body: bytes) -> bool:
+        """A job keeps its parsed body too. If there is no room for that, the relay is told."""
+        try:
+            more = await run_aside(len(body), parsed_size, body)
+            await trio.lowlevel.checkpoint()  # a cancelled stream has given its share back
+            if self._held + more > _BODY_BUDGET:
+                raise Failure(Kind.DECLINED, "the worker is holding too many large requests")
+        except Failure as failure:
+            stream.sender.put(Failed.of(failure))
+            return False
+        self._held += more
+        stream.size += more
+        return True
 
     def _forget(self, stream: _Stream) -> None:
         if self.streams.get(stream.start.stream) is stream:

@@ -10,6 +10,7 @@ from tokenferry.pipeline import limits
 from tokenferry.pipeline.form import LIMIT, REFUSES_WHOLE, Form, whole_reply
 from tokenferry.pipeline.prepare import Incoming, Outgoing, fit_to_model
 from tokenferry.pipeline.remedies import Remedy, remedies
+from tokenferry.runtime.bodies import read_aside
 from tokenferry.turn.failure import Failure, Kind, too_long
 from tokenferry.turn.models import Model
 from tokenferry.worker.engines.base import Engine
@@ -25,12 +26,14 @@ class Asking:
         model: Model,
         max_tokens: int | None,
         read: Callable[[], Awaitable[Incoming]],
+        body: bytes = b"",
     ) -> None:
-        """`read` gives the client's request anew, since preparing it changes it."""
+        """`read` gives the client's request anew, since preparing it changes it, from `body`."""
         self._engine = engine
         self._model = model
         self._max_tokens = max_tokens
         self._read = read
+        self._body = body
         self._form = dict(engine.form_for(model.name))
         self._to_remember: dict[str, int] = {}
         #: The fingerprint of each call that has been made.
@@ -65,7 +68,8 @@ class Asking:
             if not remedy.changes or len(self._tried) >= _MOST_TRIES:
                 continue
             try:
-                outgoing = self.prepare(await self._read(), remedy.changes)
+                incoming = await self._read()
+                outgoing = await read_aside(self._body, self.prepare, incoming, remedy.changes)
             except Failure as unfit:
                 if isinstance(failure, NoSuchRoute):  # what the other routes lack is the cause
                     self._reason = self._reason or unfit

@@ -76,10 +76,11 @@ class Job:
         elif request.operation == "count" and (tokens := await engine.count(request)) is not None:
             self._sender.put(Done(usage=Usage(tokens)))
         else:
-            asking = Asking(engine, model, self._start.max_tokens, lambda: self._read(body))
+            asking = Asking(engine, model, self._start.max_tokens, lambda: self._read(body), body)
             noted = await self._check_prefill(engine, model, request)
             try:
-                await self._ask(engine, model, asking, asking.prepare(incoming), noted)
+                outgoing = await read_aside(body, asking.prepare, incoming)
+                await self._ask(engine, model, asking, outgoing, noted)
             except Failure as failure:
                 raise await self._explain(failure, engine, model, request) from None
 

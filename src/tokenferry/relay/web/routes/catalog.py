@@ -8,6 +8,7 @@ from quart import Blueprint, Response
 from quart.wrappers import BaseRequestWebsocket
 
 from tokenferry.dialects import anthropic, gemini
+from tokenferry.dialects.large.dumping import dump
 from tokenferry.dialects.ollama import SHOW
 from tokenferry.dialects.ollama import catalog as ollama
 from tokenferry.dialects.openai import common as openai
@@ -21,6 +22,7 @@ from tokenferry.relay.requests.replies import WholeReply
 from tokenferry.relay.web.routes.admission import name_in_path
 from tokenferry.relay.web.routes.context import Context, audience, json_response
 from tokenferry.relay.web.routes.inference import VERBS
+from tokenferry.runtime.bodies import in_thread
 from tokenferry.turn.failure import Failure, Kind
 from tokenferry.turn.measure import measure
 from tokenferry.turn.models import Listing
@@ -105,7 +107,11 @@ async def show(context: Context) -> Response:
     listing = _listing(context, name)
     with Hold(context.relay.budget) as hold:
         own = await describe(context, name, hold, verbose=body.get("verbose") is True)
-        return json_response(ollama.show(listing, own))
+        shown = ollama.show(listing, own)
+        if body.get("verbose") is not True:
+            return json_response(shown)
+        # It holds the model's whole vocabulary.
+        return Response(await in_thread(dump, shown), content_type="application/json")
 
 
 @routes.get("/api/version")

@@ -44,6 +44,10 @@ class Unable(Failure):
     """The request is sound, and another kind of worker could serve it."""
 
 
+def too_large() -> Unable:
+    return Unable(Kind.TOO_LARGE, "an uberlama worker takes requests of less than 4 MiB")
+
+
 class _Frame(Struct):
     request_id: str
     #: A line as a string. Before April 2025, that line's object.
@@ -117,7 +121,7 @@ class Channel:
         id = next(self._ids)
         message = dumps({"request_id": id, "path": path, "data": body})
         if len(message) >= MAX_REQUEST:
-            raise Unable(Kind.TOO_LARGE, "an uberlama worker takes requests of less than 4 MiB")
+            raise too_large()
         await self._socket.send(message.decode())
         return id
 

@@ -15,7 +15,7 @@ from tokenferry.link.frames import Start
 from tokenferry.pipeline.ollama import asked_context, native_route, refuse_programs
 from tokenferry.pipeline.prepare import Incoming, Outgoing, fit_to_model, prepare, withhold
 from tokenferry.relay.workers.fleet import Job
-from tokenferry.relay.workers.uberlama.channel import Channel, Unable
+from tokenferry.relay.workers.uberlama.channel import MAX_REQUEST, Channel, Unable, too_large
 from tokenferry.relay.workers.uberlama.inventory import Inventory
 from tokenferry.runtime.bodies import read_aside
 from tokenferry.runtime.wakeup import Wakeup
@@ -69,9 +69,11 @@ class UberlamaJob:
     async def run(self, channel: Channel, inventory: Inventory) -> None:
         """Deliver the answer, or raise `Failure` or `Abandoned`. The channel may then be busy."""
         self._check_wanted()
+        if len(self._body) > 2 * MAX_REQUEST:  # not worth reading, since it cannot be sent
+            raise too_large()
         own, name = DIALECTS[self.start.dialect], self.start.model
         fields, request = await read_aside(self._body, read_request, own, self._body)
-        measured = measure(request)
+        measured = await read_aside(self._body, measure, request)
 
         async def check_abilities() -> None:
             if name not in inventory.described and (description := await channel.describe(name)):
@@ -86,7 +88,7 @@ class UberlamaJob:
         incoming = Incoming(own, fields, request, self.start.continuation)
         route = _route(incoming)
         fit_to_model(incoming, inventory.models[name], self.start.max_tokens)
-        outgoing = prepare(incoming, route, _spare_the_host)
+        outgoing = await read_aside(self._body, prepare, incoming, route, _spare_the_host)
         if request.dropped:
             await self.deliver(Dropped.of(request.dropped))
         serve = self._generate if isinstance(outgoing.reader, ChatReader) else self._embed

@@ -23,7 +23,7 @@ _REFUSAL: Final = (
 )
 
 
-class _Guest:
+class _Refused:
     def __init__(self, stream: trio.SocketStream, tls: ssl.SSLContext | None) -> None:
         self.plain = stream
         self.tls = tls
@@ -31,19 +31,19 @@ class _Guest:
         self.told = False
 
 
-class Doorman:
+class SpareFiles:
     def __init__(self, body_for: Callable[[str], bytes]) -> None:
         """`body_for` gives the error for a path, in its dialect's shape."""
         self._body_for = body_for
         self._reserve: list[socket.socket] = []
         #: Those being refused, oldest first.
-        self._guests: dict[_Guest, None] = {}
+        self._refusing: dict[_Refused, None] = {}
         self._closed = False
         self._restock()
 
     def _restock(self) -> None:
         with contextlib.suppress(OSError):
-            while not self._closed and len(self._reserve) + len(self._guests) < _RESERVE:
+            while not self._closed and len(self._reserve) + len(self._refusing) < _RESERVE:
                 self._reserve.append(socket.socket())
 
     def close(self) -> None:
@@ -57,34 +57,34 @@ class Doorman:
         """Accept one connection, and refuse it. Raises `OSError` if none can be accepted."""
         if self._reserve:
             self._reserve.pop().close()
-        elif self._guests:  # so that silent connections cannot keep others from their answer
-            self._show_out(next(iter(self._guests)))
+        elif self._refusing:  # so that silent connections cannot keep others from their answer
+            self._close_one(next(iter(self._refusing)))
         try:
             sock = trio.socket.from_stdlib_socket(listener.accept()[0])
-            guest = _Guest(trio.SocketStream(sock), tls)
+            refused = _Refused(trio.SocketStream(sock), tls)
         except OSError:
             self._restock()
             raise
-        self._guests[guest] = None
-        nursery.start_soon(self._refuse, guest)
+        self._refusing[refused] = None
+        nursery.start_soon(self._refuse, refused)
 
-    async def _refuse(self, guest: _Guest) -> None:
-        stream: trio.abc.Stream = guest.plain
-        if guest.tls:
-            stream = trio.SSLStream(stream, guest.tls, server_side=True, https_compatible=True)
-        guest.scope.relative_deadline = _PATIENCE_SECONDS
+    async def _refuse(self, refused: _Refused) -> None:
+        stream: trio.abc.Stream = refused.plain
+        if refused.tls:
+            stream = trio.SSLStream(stream, refused.tls, server_side=True, https_compatible=True)
+        refused.scope.relative_deadline = _PATIENCE_SECONDS
         try:
             with (
-                guest.scope,
+                refused.scope,
                 contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError),
             ):
                 reply = self._reply_to(bytes(await stream.receive_some()))
                 await stream.send_all(reply)
-                guest.told = True
+                refused.told = True
                 async for _ in stream:
-                    guest.scope.relative_deadline = _PATIENCE_SECONDS
+                    refused.scope.relative_deadline = _PATIENCE_SECONDS
         finally:
-            self._show_out(guest)
+            self._close_one(refused)
             self._restock()
 
     def _reply_to(self, request: bytes) -> bytes:
@@ -92,16 +92,16 @@ class Doorman:
         error = self._body_for(target[1].decode("latin-1") if target else "/")
         return _REFUSAL % (len(error), error)
 
-    def _show_out(self, guest: _Guest) -> None:
-        if guest not in self._guests:
+    def _close_one(self, refused: _Refused) -> None:
+        if refused not in self._refusing:
             return
-        del self._guests[guest]
-        guest.scope.cancel()
-        if not (guest.told or guest.tls):
-            sock: socket.socket = guest.plain.socket._sock  # type: ignore[attr-defined]
+        del self._refusing[refused]
+        refused.scope.cancel()
+        if not (refused.told or refused.tls):
+            sock: socket.socket = refused.plain.socket._sock  # type: ignore[attr-defined]
             request = b""
             with contextlib.suppress(OSError):
                 request = sock.recv(2**16)
             with contextlib.suppress(OSError):
                 sock.send(self._reply_to(request))
-        guest.plain.socket.close()
+        refused.plain.socket.close()
