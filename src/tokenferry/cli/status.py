@@ -67,7 +67,8 @@ def status(
 
 
 def _state(worker: WorkerView) -> str:
-    marks = {"drained": worker.drained, "resting": worker.resting, "untrusted": not worker.trusted}
+    marks = {"drained": worker.drained, "resting": worker.resting, "suspect": worker.suspect}
+    marks["untrusted"] = not worker.trusted
     return ", ".join(mark for mark, so in marks.items() if so) or "ready"
 
 

@@ -77,7 +77,7 @@ class RelaySettings(StoreSettings, kw_only=True):
     body_budget_mb: Annotated[
         float,
         about(
-            "All request bodies held at once, in MiB. Replies may add as much again.",
+            "All request bodies held at once, in MiB. Replies have pools of their own.",
             gt=0,
             le=2**30,
         ),

@@ -4,6 +4,7 @@ from typing import Any, Final
 
 from msgspec import Struct
 
+from tokenferry.dialects.large.dumping import dump
 from tokenferry.dialects.openai.chat_request import read_role
 from tokenferry.dialects.openai.common import MEANINGFUL
 from tokenferry.dialects.responses.tools import Toolbox, custom_arguments, definitions
@@ -11,7 +12,6 @@ from tokenferry.dialects.unknown import as_text, unknown_part
 from tokenferry.dialects.wire import (
     LimitOrZero,
     arguments_text,
-    dumps,
     left_to_the_engine,
     limit_tokens,
     loosely_shaped,
@@ -235,7 +235,7 @@ def _echo(body: Json, fields: _Request, request: Request) -> Json:
         max_output_tokens=fields.max_output_tokens,
         top_logprobs=fields.top_logprobs,
         **request.sampling,
-        **{name: value for name, value in bulky.items() if len(dumps(value)) <= _MAX_ECHO},
+        **{name: value for name, value in bulky.items() if len(dump(value)) <= _MAX_ECHO},
     )
 
 
