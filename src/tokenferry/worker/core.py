@@ -199,7 +199,7 @@ class Worker:
         """Returns when the connection has ended, or could not be made."""
         try:
             async with dial(self._transport, self.settings.key, seconds) as socket:
-                await link.run(socket)
+                await link.run(socket, self._connected)
         except UsageError:
             raise
         except Exception as error:
@@ -210,12 +210,15 @@ class Worker:
                 self._problem = problem
                 say(f"No link to {self._transport}: {problem}. Trying again.")
 
+    def _connected(self) -> None:
+        self._problem = ""
+        say(f"Connected to {self._transport} as {self.name}.")
+
     async def _serve(self, start: Start, sender: Sender, body: bytes) -> None:
         await Job(start, sender, self.stations[start.engine], self.poller).run(body)
 
     async def _follow(self, link: Link, replace: trio.Event) -> None:
         await link.welcomed.wait()
-        self._problem = ""
-        say(f"Connected to {self._transport} as {self.name}.")
+        self._connected()
         await link.leaving.wait()
         replace.set()

@@ -3,7 +3,6 @@
 SDKs retry a 503 and give up on a 404, so the difference decides whether a client outlasts a reboot.
 """
 
-import contextlib
 import time
 from typing import Final, NoReturn
 
@@ -13,6 +12,7 @@ from msgspec import structs
 from tokenferry.relay.store.base import Store, StoreError
 from tokenferry.relay.store.records import Sighting
 from tokenferry.relay.workers.fleet import Fleet, Worker
+from tokenferry.runtime.logs import log
 from tokenferry.turn.models import model_key
 
 _SAVE_SECONDS: Final = 1.0
@@ -36,6 +36,7 @@ class Absences:
         self._fleet = fleet
         self._sightings: dict[str, Sighting] = {}
         self._unsaved: set[str] = set()
+        self._failing = False
 
     def since(self, key: str) -> float | None:
         """When a model's last trusted worker left, in Unix time. None unless it is away."""
@@ -101,8 +102,8 @@ class Absences:
         return True
 
     async def save(self) -> None:
-        """What the store does not take is tried again later. The relay reports its failures."""
-        with contextlib.suppress(StoreError):
+        """What the store does not take is tried again later."""
+        try:
             for key in list(self._unsaved):
                 if sighting := self._sightings.get(key):
                     await self._store.put(sighting)
@@ -110,3 +111,8 @@ class Absences:
                     await self._store.delete(Sighting, key)
                 if self._sightings.get(key) is sighting:
                     self._unsaved.discard(key)
+            self._failing = False
+        except StoreError as error:
+            if not self._failing:
+                log.error("when models were last seen cannot be saved", problem=str(error))
+            self._failing = True

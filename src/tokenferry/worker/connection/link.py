@@ -78,7 +78,7 @@ class Link:
         allowed = min(self._welcome.resume_seconds, _LONGEST_OUTAGE)
         return max(allowed - self._end.liveness.unheard * TICK, 0)
 
-    async def run(self, socket: Socket) -> None:
+    async def run(self, socket: Socket, on_resumed: Callable[[], None]) -> None:
         """One connection. Raises `Disconnected` or `UsageError`, unless `close` ends it."""
         secret, received = self._welcome.secret, self._end.replay.received
         hello = structs.replace(self._hello, secret=secret, received=received)
@@ -86,6 +86,7 @@ class Link:
             await socket.send(frames.encode([hello]))
             if secret:
                 await self._resume(socket)
+                on_resumed()
             self._connected, self._end.liveness.unheard = True, 0
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._write, socket, nursery.cancel_scope)

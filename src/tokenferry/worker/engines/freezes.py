@@ -19,6 +19,8 @@ from tokenferry.worker.engines.endpoint import Slow, Unreachable
 
 #: A job that runs this long before a probe and after its answer shows that the engine was busy.
 _MARGIN_SECONDS: Final = 0.2
+#: Unanswered probes would fill the backlog of an engine that serves one request at a time.
+_RETRY_SECONDS: Final = 60.0
 _SILENT_SECONDS: Final = 2.0
 _PROBE_SECONDS: Final = 4.0
 #: One may also run out because this process was itself paused.
@@ -65,10 +67,12 @@ class FreezeWatch:
     async def _learn(self, engine: Engine) -> None:
         before = set(self._jobs)
         await trio.sleep(_MARGIN_SECONDS)
-        if not before.isdisjoint(self._jobs) and await _answers(engine):
-            await trio.sleep(_MARGIN_SECONDS)
-            if not before.isdisjoint(self._jobs):
-                self._answer_while_busy.add(engine.kind)
+        if before.isdisjoint(self._jobs):
+            return
+        answered = await _answers(engine)
+        await trio.sleep(_MARGIN_SECONDS if answered else _RETRY_SECONDS)
+        if answered and not before.isdisjoint(self._jobs):
+            self._answer_while_busy.add(engine.kind)
 
     async def _is_frozen(self, engine: Engine) -> bool:
         self.heard = False
