@@ -156,7 +156,9 @@ def test_system_text_in_odd_places_is_kept(client, key, role, engine):
     body = {key: [{"role": who, "content": text} for who, text in turns]}
     got = understood(client, body, engine)
     assert (got.messages[0].role, text_of(got.messages[0].parts)) == ("system", "Early")
-    assert all(message.role != "system" for message in got.messages[1:])
+    late = [text_of(message.parts) for message in got.messages[1:] if message.role == "system"]
+    # Ollama's own chat route would leave it so.
+    assert late == ["Late"] * ((client, engine) == ("openai.chat", "ollama.chat"))
     assert text_of(got.parts()).split() == ["Early", "Q", "A", "R", "Late"]
 
 

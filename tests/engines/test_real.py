@@ -217,6 +217,19 @@ def test_nor_is_a_text_prompt_or_an_embeddings_input_cut(sites, engine):
     assert "--context" not in str(caught.value)  # the model itself can take no more
 
 
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/api/embed"])
+def test_a_text_that_ollama_fails_to_cut_is_embedded(sites, ollama_engine, path):
+    def embed(url, texts):
+        body = {"model": "minilm", "input": texts}
+        return httpx2.post(url + path, json=body, trust_env=False, timeout=None)
+
+    awkward = "😀 a " * 600  # MiniLM has no token for the emoji
+    assert embed(ollama_engine.url, [awkward]).status_code == 400
+    reply = embed(sites["ollama"].url, ["a", awkward, TOO_LONG]).json()
+    assert len(reply.get("data") or reply["embeddings"]) == 3
+    assert (reply.get("usage", {}).get("prompt_tokens") or reply["prompt_eval_count"]) > 2 * 490
+
+
 def test_context_sets_ollamas_window_and_its_own_clients_keep_its_cutting(shared, ollama_engine):
     site = Site(shared, ollama_engine, context=256, models=["smol"])
     sdk, options = ollama_sdk(site.url), {"num_predict": 1}

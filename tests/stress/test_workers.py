@@ -51,7 +51,7 @@ async def test_an_untrusted_workers_huge_tokens_end_only_its_own_answers(stack, 
 async def test_one_keys_uploads_leave_room_for_anothers(stack):
     relay, _ = await stack.simple(script=[Hold()], relay={"body_budget_mb": 8}, context=2**24)
     greedy, modest = [bearer(await new_key(relay, name)) for name in ("greedy", "modest")]
-    large = [{"role": "user", "content": "a" * (MIB - 200)}]
+    large = [{"role": "user", "content": "a" * (MIB - 8000)}]
     for count in range(1, 7):
         Later(stack, relay.chat, messages=large, headers=greedy)
         await until(lambda: len(relay.core.handlers) == count)  # noqa: B023

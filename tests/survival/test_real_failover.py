@@ -49,7 +49,9 @@ class Pair:
 def two_workers(folder, engine_urls):
     keys = {role: new_key(folder, role) for role in ("client", "worker")}
     with ExitStack() as stack:
-        relay = stack.enter_context(started("relay", "--bind", "127.0.0.1:0", "--data", folder))
+        # An answer that cannot move would otherwise wait 38 s for its killed worker.
+        flags = "--bind", "127.0.0.1:0", "--data", folder, "--resume-timeout", 1
+        relay = stack.enter_context(started("relay", *flags))
         workers = {}
         for name, url in zip(("north", "south"), engine_urls, strict=True):
             flags = ("--engine", url, "--name", name, "--key", keys["worker"])

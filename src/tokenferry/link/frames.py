@@ -147,8 +147,13 @@ class Start(_Frame, tag=6):
     max_tokens: Count | None = None
     #: The few client headers that may reach an engine.
     headers: Annotated[dict[Word, Annotated[str, Meta(max_length=1024)]], Meta(max_length=8)] = {}
-    #: The last so many bytes of `size` are not the body's, but a long `continuation` in UTF-8.
-    continuation_size: Count = 0
+
+
+class LongText(_Frame, tag=13):
+    """Follows a `Start`: the last `size` bytes of its body are its continuation, in UTF-8."""
+
+    stream: StreamId
+    size: Count
 
 
 class Piece(_Frame, tag=7):
@@ -177,7 +182,7 @@ class Leaving(_Frame, tag=11):
 
 
 Up = Beat | Hello | Offers | Events | Part | Received | Farewell
-Down = Beat | Welcome | Start | Piece | Cancel | Credit | Received | Farewell | Leaving
+Down = Beat | Welcome | Start | LongText | Piece | Cancel | Credit | Received | Farewell | Leaving
 F = TypeVar("F")
 
 encode: Final = msgpack.Encoder().encode

@@ -199,7 +199,12 @@ def _is_better_whole(incoming: Incoming, route: Dialect) -> bool:
     request = incoming.request
     if form.whole_reply(request) in incoming.form:
         return True
-    if request.stream or route not in (openai.CHAT, openai.COMPLETIONS):
+    # Gemini's clients ask for a stream in the URL, which a worker does not see.
+    if (
+        request.stream
+        or incoming.dialect is gemini.GENERATE
+        or route not in (openai.CHAT, openai.COMPLETIONS)
+    ):
         return False
     if form.PARSES_WHOLE in incoming.form and (request.tools or request.format):
         return True

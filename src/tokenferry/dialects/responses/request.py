@@ -66,7 +66,12 @@ _ORDERS: Final = ("action", "actions", "operation")
 _STATELESS: Final = "this relay stores nothing; resend the whole conversation as `input`"
 _MAX_ECHO: Final = 2**17
 _ECHOED: Final = "instructions metadata prompt_cache_key safety_identifier text user".split()
-_ECHOED_TOOLS: Final = ("function", "custom", "namespace")
+#: With the fields that a response's tools must have, and a request's need not.
+_ECHOED_TOOLS: Final[dict[str, Json]] = {
+    "function": {"parameters": None, "strict": None},
+    "custom": {},
+    "namespace": {"description": ""},
+}
 
 
 class _Part(Struct):
@@ -227,7 +232,8 @@ def _read_reasoning(request: Request, wish: _Reasoning) -> None:
 
 def _echo(body: Json, fields: _Request, request: Request) -> Json:
     """The settings that a response repeats, but for any that is too large to keep meanwhile."""
-    own = [tool for tool in objects(fields.tools) if tool.get("type") in _ECHOED_TOOLS]
+    kinds = ((str(tool.get("type")), tool) for tool in objects(fields.tools))
+    own = [_ECHOED_TOOLS[kind] | tool for kind, tool in kinds if kind in _ECHOED_TOOLS]
     bulky = present(tools=own, **{name: body.get(name) for name in _ECHOED})
     return present(
         tool_choice=request.tool_choice,

@@ -213,13 +213,15 @@ class LinkedWorker(Worker):
             self._silent_watches = -min(
                 (len(body) + len(start.continuation)) // _BYTES_PER_WATCH, 4
             )
-        if self._version >= frames.RESUMABLE and len(start.continuation) > PIECE:
-            text, start.continuation = start.continuation.encode(), ""
-            body, start.continuation_size = body + text, len(text)
-            start.size = len(body)
         job.stream = start.stream = next(self._stream_ids)
         self._jobs[job.stream] = job
-        self._end.outbox.start(start, body)
+        if self._version < frames.RESUMABLE or len(start.continuation) <= PIECE:
+            self._end.outbox.start(start, body)
+            return
+        text, start.continuation = start.continuation.encode(), ""
+        start.size += len(text)
+        self._end.outbox.start(start, body + text)
+        self._end.outbox.put(frames.LongText(job.stream, len(text)))
 
     def forget(self, job: Job, *, cancel: bool) -> None:
         del self._jobs[job.stream]

@@ -40,6 +40,7 @@ class _Stream:
         self.scope = trio.CancelScope()
         self.body: io.BytesIO | None = io.BytesIO()  # None once it is whole
         self.size = start.size + len(start.continuation)
+        self.long_text = 0  # bytes of continuation at the body's end
 
 
 class Link:
@@ -163,6 +164,8 @@ class Link:
             case Start():
                 self.awaited = self._outbox.paced
                 self._begin(frame)
+            case frames.LongText(id, size) if stream := self.streams.get(id):
+                stream.long_text = size
             case frames.Piece(id, data):
                 self._receive(id, data)
             case frames.Cancel(id):
@@ -222,7 +225,7 @@ class Link:
         if stream.body.tell() > stream.start.size:
             raise ProtocolError("a body longer than it announced")
         if stream.body.tell() == stream.start.size:
-            if size := stream.start.continuation_size:
+            if size := stream.long_text:
                 stream.body.seek(end := max(stream.start.size - size, 0))
                 stream.start.continuation = stream.body.read().decode(errors="replace")
                 stream.body.truncate(end)

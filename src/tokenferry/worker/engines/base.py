@@ -89,6 +89,10 @@ class Engine(ABC):
     async def check(self, outgoing: Outgoing) -> None:  # noqa: B027
         """Raise `Failure` for what the engine would get wrong without saying so."""
 
+    async def cut_inputs(self, refused: Outgoing) -> list[str] | None:
+        """Shorter inputs for a request to embed that was too long, if the client allows that."""
+        return None
+
     def context_can_grow(self, model: Model) -> bool:
         """Whether `--context` would let a longer prompt fit."""
         return False

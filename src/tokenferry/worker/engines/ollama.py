@@ -33,6 +33,8 @@ _CONTEXT_FOLLOWS_MEMORY_FROM: Final = (0, 15, 5)
 _SHIFT_RELOADS_FROM: Final = (0, 30)
 #: Models that were seen to push each other out of memory take turns for this long.
 _RIVALRY_SECONDS: Final = 600.0
+#: A text of so many characters is within any embedding model's context.
+_SURELY_FITS: Final = 64
 
 
 class _Version(Struct):
@@ -226,6 +228,31 @@ class Ollama(Engine):
         status, said = await self.endpoint.call(path, body, PROBE_SECONDS)
         if status != 200 and (refusal := read_error_body(status, said)).kind is Kind.CONTEXT_LENGTH:
             raise refusal
+
+    async def cut_inputs(self, refused: Outgoing) -> list[str] | None:
+        """Ollama refuses its own cut of a text if that has a character which the model lacks."""
+        request = refused.reader.request
+        if refused.dialect != ollama.EMBED.name or request.truncate is False:
+            return None
+
+        async def is_taken(text: str) -> bool:
+            body = refused.settings | {"input": text}
+            status, said = await self.endpoint.call(refused.path, body, PROBE_SECONDS)
+            if status != 200 and (no := read_error_body(status, said)).kind != Kind.CONTEXT_LENGTH:
+                raise no
+            return status == 200
+
+        async def cut(text: str) -> str:
+            if len(text) < _SURELY_FITS or await is_taken(text):
+                return text
+            taken, too_long = 1, len(text)
+            while too_long - taken > max(taken // 100, 1):
+                middle = (taken + too_long) // 2
+                fits = await is_taken(text[:middle])
+                taken, too_long = (middle, too_long) if fits else (taken, middle)
+            return text[:taken]
+
+        return [await cut(text) for text in request.inputs]
 
     async def rendered_prompt(self, request: Request) -> str | None:
         body = write_chat(request) | {"stream": False, "_debug_render_only": True}

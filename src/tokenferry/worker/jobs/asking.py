@@ -40,9 +40,13 @@ class Asking:
         self._tried: set[int] = set()
         #: The first refusal that said more than that a route is missing.
         self._reason: Failure | None = None
+        #: What to embed in the place of the client's inputs, once those have had to be cut.
+        self._inputs: list[str] | None = None
 
     def prepare(self, incoming: Incoming, changes: Form | None = None) -> Outgoing:
         incoming.form = self._form | dict(changes) if changes else self._form
+        if self._inputs:
+            incoming.request.inputs = incoming.body["input"] = self._inputs
         fit_to_model(incoming, self._model, self._max_tokens)
         incoming.request.max_tokens = self._engine.token_limit(incoming, self._model)
         outgoing = self._engine.prepare(incoming)
@@ -59,6 +63,10 @@ class Asking:
         self._tried.add(refused.fingerprint)
         if not isinstance(failure, NoSuchRoute):
             self._reason = self._reason or failure
+        if failure.kind is Kind.CONTEXT_LENGTH and self._inputs is None:
+            self._inputs = await self._engine.cut_inputs(refused)
+            if self._inputs:
+                return await read_aside(self._body, self.prepare, await self._read())
         lower = await self._lower_limit(failure, refused)
         request = refused.reader.request
         found = [Remedy(lower), *remedies(failure, refused, request)]
