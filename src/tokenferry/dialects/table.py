@@ -3,7 +3,7 @@
 import re
 from typing import Final
 
-from tokenferry.dialects import anthropic, gemini, ollama, openai, responses, textgen
+from tokenferry.dialects import anthropic, editors, gemini, ollama, openai, responses, textgen
 from tokenferry.dialects.dialect import Dialect
 from tokenferry.dialects.large.census import MAX_NON_NUMBERS
 from tokenferry.dialects.large.dumping import dump
@@ -33,6 +33,7 @@ DIALECTS: Final = {
         textgen.GENERATE,
         textgen.CHAT,
         textgen.COUNT,
+        *editors.DIALECTS,
     )
 }
 #: About a million tokens. Tools are measured and hashed whole, in calls that nothing interrupts.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
 from typing import Any, Final
 
 from tokenferry.dialects.dialect import Dialect
@@ -18,6 +18,14 @@ class Billed(Enum):
     INPUT = auto()
     #: It writes tokens, so the limits on output apply, and its prompt should fit the context.
     INPUT_AND_OUTPUT = auto()
+
+
+class Unit(StrEnum):
+    """What work is counted in, where that is not tokens."""
+
+    SECONDS = "seconds"  # of a recording
+    CHARACTERS = "characters"  # spoken
+    PICTURES = "pictures"
 
 
 def read_json(dialect: Dialect, body: bytes, content_type: str) -> Request:
@@ -46,6 +54,8 @@ class Operation:
     #: By weight: about three million tokens, or 16 million embedding values.
     max_reply: int = 128 * 2**20
     billed: Billed = Billed.INPUT
+    #: If set, `Request.units` and `Usage.units` are in it, and are billed in the place of tokens.
+    unit: Unit | None = None
     #: If set, it takes no slot, and is given up after so many seconds.
     slotless_seconds: float | None = None
     #: A failed attempt may be followed by another.

@@ -48,6 +48,7 @@ class ClientRequest:
         self.max_tokens = parsed.max_tokens
         self.choices = parsed.choices
         self.inputs = len(parsed.inputs)
+        self.units = parsed.units
         self.has_tools = bool(parsed.tools)
         self.native_only = parsed.native_only[:1]
         if parsed.logprobs is not None:

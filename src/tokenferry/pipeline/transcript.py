@@ -143,6 +143,7 @@ class Transcript:
             output=before + told.output if told.output else self.tokens,
             cached=min(told.cached, prompt),
             thinking=min(told.thinking, told.output),
+            units=told.units or self._request.units,
         )
         native = done.extra and done.extra.origin == self._request.dialect.name and not before
         return structs.replace(done, usage=self.usage, extra=done.extra if native else None)

@@ -9,7 +9,16 @@ from quart_trio import QuartTrio
 
 from tokenferry.relay.core import Relay
 from tokenferry.relay.hypercorn_patches.exchange import HttpExchange, SocketExchange
-from tokenferry.relay.web.routes import admin, catalog, inference, pages, service, textgen, workers
+from tokenferry.relay.web.routes import (
+    admin,
+    catalog,
+    editors,
+    inference,
+    pages,
+    service,
+    textgen,
+    workers,
+)
 from tokenferry.relay.web.routes.admission import admit, tidy_path
 from tokenferry.relay.web.routes.context import CONTEXT_KEY
 from tokenferry.relay.web.routes.errors import render
@@ -33,7 +42,7 @@ class RelayApp(QuartTrio):
     def __init__(self) -> None:
         super().__init__("tokenferry.relay", static_folder=None)
         self.config["MAX_CONTENT_LENGTH"] = None  # routes read bodies themselves, within limits
-        for module in (inference, textgen, catalog, service, workers, admin, pages):
+        for module in (inference, editors, textgen, catalog, service, workers, admin, pages):
             self.register_blueprint(module.routes)
         self.before_request(self._admit)
         self.before_websocket(self._admit)

@@ -89,6 +89,8 @@ class Usage(_Event):
     output: Count = 0  # includes `thinking`
     cached: Count = 0
     thinking: Count = 0
+    #: Of the operation's own unit, if that is not tokens.
+    units: Count = 0
 
 
 class Done(_Event, tag=10):

@@ -8,7 +8,10 @@ from msgspec import Struct
 from tokenferry.turn.failure import Failure
 
 Json = dict[str, Any]
-Operation = Literal["generate", "embed", "rerank", "count", "describe"]
+Operation = Literal[
+    "generate", "embed", "rerank", "count", "describe",
+    "transcribe", "speak", "draw", "infill", "tokenize",
+]  # fmt: skip
 Role = Literal["system", "user", "assistant"]
 
 
@@ -123,6 +126,9 @@ class Request(Struct, kw_only=True):
     choices: int = 1
     #: Report each token's log probability, with this many of the likeliest alternatives.
     logprobs: int | None = None
+
+    #: The work in its operation's own unit, if that is not tokens. A recording's is an estimate.
+    units: int = 0
 
     #: What to embed or rerank.
     inputs: list[str] = []
