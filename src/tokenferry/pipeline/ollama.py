@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from tokenferry.dialects import anthropic, ollama, openai, responses
 from tokenferry.dialects.dialect import Dialect
+from tokenferry.dialects.editors.infill import FILLS
 from tokenferry.pipeline.form import no_thinking
 from tokenferry.pipeline.prepare import Incoming, withhold
 from tokenferry.turn.failure import uncarried
@@ -22,6 +23,7 @@ ABILITIES: Final = {
         *(accepts(dialect.name) for dialect in COMPATIBLE),
     ),
     "embedding": ("embed", ollama.EMBED.name, ollama.EMBEDDINGS.name),
+    "insert": (FILLS,),
     "tools": (TOOLS,),
     "vision": (VISION,),
     "thinking": (THINKING,),

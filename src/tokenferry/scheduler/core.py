@@ -80,12 +80,21 @@ class Scheduler:
         pool = self.pools.get(demand.model)
         return bool(pool and pool.matches(demand))
 
+    def has_room(self, demand: Demand) -> bool:
+        """Whether a ticket for it would be granted at once."""
+        pool = self.pools.get(demand.model)
+        return bool(pool and pool.free_seats(demand, {}))
+
     def any_seat(self, demand: Demand) -> Seat | None:
         """The least busy match, for work that takes no slot."""
         if (pool := self.pools.get(demand.model)) is None:
             return None
         matches = pool.matches(demand)
-        seats = (seat for seat in pool.seats.values() if seat.traits in matches)
+        seats = (
+            seat
+            for seat in pool.seats.values()
+            if seat.traits in matches and seat.engine.id not in demand.avoid
+        )
         return min(seats, key=lambda seat: (seat.engine.remote, seat.engine.busy), default=None)
 
     def submit(self, ticket: Ticket, now: float) -> list[Ticket]:

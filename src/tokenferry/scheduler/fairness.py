@@ -10,7 +10,7 @@ from tokenferry.scheduler.tickets import Ticket
 #: So many idle callers keep their debt. Beyond that, the longest gone start afresh.
 _IDLE_ACCOUNTS: Final = 4096
 
-Turn = tuple[float, float, int]
+Turn = tuple[float, float, bool, int]
 _order = itertools.count()
 
 
@@ -74,7 +74,7 @@ class Ledger:
 
 
 class _Line:
-    """One caller's tickets at one priority, in order."""
+    """One caller's tickets at one priority and urgency, in order."""
 
     __slots__ = ("account", "tickets")
 
@@ -87,26 +87,28 @@ class FairQueue:
     """A heap of callers, mended lazily: `served` only grows, so a stale entry sits too high."""
 
     def __init__(self) -> None:
-        self._lines: dict[tuple[str, float], _Line] = {}
+        self._lines: dict[tuple[str, float, bool], _Line] = {}
         self._heap: list[tuple[Turn, _Line]] = []
 
     def __bool__(self) -> bool:
         return bool(self._lines)
 
     def add(self, ticket: Ticket, account: Account) -> None:
-        line = self._lines.get((ticket.caller, ticket.priority))
-        if line is None:
-            self._lines[ticket.caller, ticket.priority] = line = _Line(account)
-            heapq.heappush(self._heap, ((-ticket.priority, account.served, next(_order)), line))
+        key = ticket.caller, ticket.priority, ticket.urgent
+        if (line := self._lines.get(key)) is None:
+            self._lines[key] = line = _Line(account)
+            turn = -ticket.priority, account.served, not ticket.urgent, next(_order)
+            heapq.heappush(self._heap, (turn, line))
         line.tickets[ticket] = None
         if ticket.retry:
             line.tickets.move_to_end(ticket, last=False)
 
     def remove(self, ticket: Ticket) -> None:
-        line = self._lines[ticket.caller, ticket.priority]
+        key = ticket.caller, ticket.priority, ticket.urgent
+        line = self._lines[key]
         del line.tickets[ticket]
         if not line.tickets:
-            del self._lines[ticket.caller, ticket.priority]
+            del self._lines[key]
             if len(self._heap) > 2 * len(self._lines) + 16:
                 self._heap = [entry for entry in self._heap if entry[1].tickets]
                 heapq.heapify(self._heap)
@@ -117,6 +119,7 @@ class FairQueue:
             if not line.tickets:
                 heapq.heappop(self._heap)
             elif turn[1] != line.account.served:
-                heapq.heapreplace(self._heap, ((turn[0], line.account.served, next(_order)), line))
+                turn = turn[0], line.account.served, turn[2], next(_order)
+                heapq.heapreplace(self._heap, (turn, line))
             else:
                 return turn, next(iter(line.tickets))

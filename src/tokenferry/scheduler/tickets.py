@@ -29,7 +29,7 @@ class Ticket:
 
     __slots__ = (
         *("arrived", "cached", "caller", "demand", "handle", "marks", "max_tokens", "priority"),
-        *("retry", "seat", "tokens", "waiting", "was_loaded"),
+        *("retry", "seat", "tokens", "urgent", "waiting", "was_loaded"),
     )  # fmt: skip
 
     def __init__(
@@ -43,6 +43,7 @@ class Ticket:
         max_tokens: int | None = None,
         marks: Sequence[tuple[int, int]] = (),
         retry: bool = False,
+        urgent: bool = False,
     ) -> None:
         self.demand = demand
         self.caller = caller
@@ -54,6 +55,8 @@ class Ticket:
         self.marks = marks
         #: It has waited once already, so it goes ahead of its caller's others, full queue or not.
         self.retry = retry
+        #: It goes ahead of its caller's others that are not. Other callers lose nothing by that.
+        self.urgent = urgent
         self.waiting = False
         self.arrived = 0.0
         self.seat: Seat | None = None

@@ -5,6 +5,7 @@ from typing import Final
 
 from msgspec import Struct
 
+from tokenferry.dialects.editors.infill import FILLS
 from tokenferry.dialects.ollama.request import fold_keys
 from tokenferry.dialects.ollama.writer import timestamp
 from tokenferry.dialects.wire import present, section, shaped
@@ -20,7 +21,10 @@ _CAPABILITIES: Final = {
     VISION: "vision",
     THINKING: "thinking",
     "embed": "embedding",
+    FILLS: "insert",
 }
+#: Continue sends a `suffix` only to a model whose template mentions one.
+_FILLING_TEMPLATE: Final = "{{ .Prompt }}{{ .Suffix }}"
 _FAR_FUTURE: Final = "2318-01-01T00:00:00Z"  # the CLI prints "Forever"
 
 
@@ -92,7 +96,7 @@ def show(listing: Listing, own: Json | None = None) -> Json:
     return {
         "modelfile": "",
         "parameters": "",
-        "template": "",
+        "template": _FILLING_TEMPLATE if FILLS in abilities else "",
         "details": _details(model),
         "model_info": present(**info),
         "capabilities": [name for ability, name in _CAPABILITIES.items() if ability in abilities],

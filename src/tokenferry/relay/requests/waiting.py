@@ -1,6 +1,6 @@
 """A request's waits for a slot."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Final
 
 import trio
@@ -93,8 +93,8 @@ class SlotWait:
         return self._join(self._queue.comeback)
 
     def _join_first(self, avoid: frozenset[int]) -> Ticket | None:
-        full = None
-        for demand in self._router.servable(self._queue.demands, avoid):
+        full, demands = None, self._router.servable(self._queue.demands, avoid)
+        for demand in self._soonest_first(demands) if self._request.fills else demands:
             try:
                 return self._join(demand)
             except Failure as failure:
@@ -102,6 +102,12 @@ class SlotWait:
         if full:
             raise full
         return None
+
+    def _soonest_first(self, demands: Iterable[Demand]) -> list[Demand]:
+        """Autocomplete takes a lesser choice that is free, or else waits where most seats match."""
+        listed, wishes = list(demands), self._request.wishes
+        free = list(filter(self._router.fleet.scheduler.has_room, listed))
+        return free or sorted(listed, key=lambda demand: bool(demand.needs & wishes))
 
     def _join(self, demand: Demand) -> Ticket:
         self.release()
@@ -114,6 +120,7 @@ class SlotWait:
             max_tokens=request.max_tokens,
             marks=request.measure.marks,
             retry=self._queue.after is not None,
+            urgent=request.fills,
         )
         try:
             self._router.fleet.submit(self.ticket, self._on_grant)

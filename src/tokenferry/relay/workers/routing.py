@@ -7,6 +7,9 @@ from typing import Final
 
 from msgspec import structs
 
+from tokenferry.dialects import editors
+from tokenferry.dialects.editors.infill import FILLS
+from tokenferry.pipeline.attempts import Queue
 from tokenferry.pipeline.operation import GENERATE, Billed
 from tokenferry.pipeline.request import ClientRequest
 from tokenferry.relay.access.authenticator import Authenticator
@@ -86,11 +89,18 @@ class Router:
         needs = [request.needs | {way} for way in request.needs_one_of] or [request.needs]
         if request.wishes:
             needs = [each | wishes for each in needs for wishes in (request.wishes, frozenset())]
-        return [
+        demands = [
             Demand(key, each, context, trusted_only or guarded)
             for key, trusted_only in self._targets(request.model, caller)
             for each in needs
         ]
+        if request.fills:
+            able = [demand._replace(needs=demand.needs | {FILLS}) for demand in demands]
+            # Older workers and plain OpenAI engines do not say if they take a `suffix`. So where
+            # none is known to, any is asked, and a worker that knows better refuses it.
+            if request.dialect is editors.INFILL or any(map(self.fleet.scheduler.can_serve, able)):
+                return able
+        return demands
 
     def servable(self, demands: Iterable[Demand], avoid: frozenset[int]) -> Iterator[Demand]:
         """Best first, except that those which only a suspect worker could serve come last."""
@@ -121,6 +131,10 @@ class Router:
         if need := next(filter(lacking.__contains__, verbs), None):
             message = f"the model {request.model!r} does not {verbs[need]}"
             return Failure(Kind.UNSUPPORTED, message, field="tools" if need == TOOLS else None)
+        if request.dialect is editors.INFILL and FILLS not in listing.model.abilities:
+            return uncarried(
+                "input_suffix", f"the model {request.model!r} cannot fill in the middle"
+            )
         unguarded = (d._replace(trusted_only=False) for d in self.demands(request, caller))
         if self._guards_tools(request, caller) and any(self.servable(unguarded, frozenset())):
             if away := self.away(request.model, caller):
@@ -187,6 +201,22 @@ class Router:
         kind = Kind.BAD_REQUEST if writers else Kind.MODEL_NOT_FOUND
         raise Failure(kind, f"no model was named ({self.available(caller)}); {advice}")
 
+    def only_model_with(self, ability: str, caller: Caller) -> str:
+        """For a request that names none: the default model if it is able, or the only able one."""
+        default = self.settings.default_model
+        if default and (usual := self.find(default, caller)) and ability in usual.model.abilities:
+            return default
+        models = (listing.model for listing in self.listings(caller))
+        able = [plain_name(model.name) for model in models if ability in model.abilities]
+        if len(able) == 1:
+            return able[0]
+        choice = (
+            f"these can {ability}: {', '.join(able[:_NAMES_SHOWN])}"
+            if able
+            else f"none can {ability}"
+        )
+        raise invalid("model", f"is missing, and {choice}; set it, or add ?model=NAME to the URL")
+
     def find(self, name: str, caller: Caller) -> Listing | None:
         for key, trusted_only in self._targets(name, caller):
             if listing := self.fleet.listing(key, trusted_only=trusted_only):
@@ -195,17 +225,21 @@ class Router:
                 return listing
         return None
 
-    def any_seat(self, request: ClientRequest, caller: Caller) -> tuple[Seat, Demand]:
+    def any_seat(
+        self, request: ClientRequest, caller: Caller, queue: Queue | None = None
+    ) -> tuple[Seat, Demand]:
         """For work that takes no slot: a seat of the model that would answer. Raises if none."""
+        avoid, after = (queue.avoid, queue.after) if queue else (frozenset(), None)
         if self.find(request.model, caller) is None:
-            raise self.unknown(request.model, caller)
+            raise after or self.unknown(request.model, caller)
         for demand in self.demands(request, caller):
             if self.fleet.listing(demand.model, trusted_only=demand.trusted_only):
-                able = demand._replace(needs=frozenset([request.operation.name]))
+                able = demand._replace(needs=frozenset([request.operation.name]), avoid=avoid)
                 if seat := self.fleet.scheduler.any_seat(able):
                     return seat, able
                 break
-        raise Failure(Kind.UNABLE, f"the model {request.model!r} does not {request.operation.verb}")
+        message = f"the model {request.model!r} does not {request.operation.verb}"
+        raise after or Failure(Kind.UNABLE, message)
 
     def keys(self) -> list[str]:
         """Of every model and alias, whoever may use it."""

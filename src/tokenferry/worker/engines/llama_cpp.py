@@ -1,16 +1,18 @@
 """llama.cpp's llama-server, with one model or as a router over several."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Final
 from urllib.parse import quote
 
 from msgspec import Struct
 
-from tokenferry.dialects import openai
+from tokenferry.dialects import editors, openai
 from tokenferry.dialects.dialect import Dialect
+from tokenferry.dialects.editors import infill, tokens
 from tokenferry.dialects.openai import chat_request
 from tokenferry.pipeline import form
-from tokenferry.pipeline.prepare import Incoming
-from tokenferry.turn.failure import uncarried
+from tokenferry.pipeline.prepare import Incoming, withhold
+from tokenferry.turn.failure import invalid, uncarried
 from tokenferry.turn.models import PREFILL_JSON, THINKING, TOOLS, VISION, Model
 from tokenferry.turn.request import Image, Json, Request
 from tokenferry.worker.engines.base import PROBE_SECONDS, Discovery
@@ -21,10 +23,14 @@ from tokenferry.worker.engines.openai import (
     GENERATING,
     RERANKING,
     Entry,
-    OpenAiCompatible,
     switch_thinking,
 )
+from tokenferry.worker.engines.tokenizing import TOKENIZING, Tokenizing
 from tokenferry.worker.settings import EngineSettings
+
+_FILLING: Final = frozenset({infill.FILLS, editors.INFILL.name})
+#: For a router's model that has not yet been loaded.
+_UNPROBED: Final = ASSUMED | TOKENIZING | _FILLING
 
 
 class _Generation(Struct):
@@ -50,16 +56,17 @@ class _Tokens(Struct):
     tokens: list[Any]
 
 
-class LlamaCpp(OpenAiCompatible):
+class LlamaCpp(Tokenizing):
     kind = "llama.cpp"
     renders_prompts = takes_any_limit = True
-    most_abilities = ASSUMED | {"count", PREFILL_JSON}
+    most_abilities = _UNPROBED | {"count", PREFILL_JSON}
     known_form = {form.NARROW_CHOICE: 1, form.PARSES_WHOLE: 1}
     chat_routes = (openai.CHAT,)
 
     def __init__(self, endpoint: Endpoint, settings: EngineSettings) -> None:
         super().__init__(endpoint, settings)
         self._probed: dict[str, tuple[_Props, frozenset[str]]] = {}
+        self._vocabulary_sizes: dict[str, int] = {}
 
     async def discover(self) -> Discovery | None:
         props = await self.endpoint.ask("/props", _Props)
@@ -73,10 +80,12 @@ class LlamaCpp(OpenAiCompatible):
                 path = f"/props?model={quote(entry.id)}&autoload=false"
                 own = await self.endpoint.ask(path, _Props) if loaded else None
             if own and self._probed.get(entry.id, (None,))[0] != own:
-                self._probed[entry.id] = own, await self._abilities(entry, own)
-            own, abilities = self._probed.get(entry.id, (None, ASSUMED))
+                self._probed[entry.id] = own, await self._abilities(entry, own) | TOKENIZING
+            own, abilities = self._probed.get(entry.id, (None, _UNPROBED))
             slots = slots or (own.total_slots if own else None)
             context = own.default_generation_settings.n_ctx if own else None
+            if type(vocabulary := (entry.meta or {}).get("n_vocab")) is int:
+                self._vocabulary_sizes[entry.id] = vocabulary
             size = (entry.meta or {}).get("size")
             models.append(
                 Model(
@@ -99,6 +108,8 @@ class LlamaCpp(OpenAiCompatible):
             if await status("/completion", prompt="a", n_predict=1) != 200:
                 return frozenset(abilities)
         abilities |= GENERATING | {"count", PREFILL_JSON}
+        if await status("/infill") not in (404, 501):
+            abilities |= _FILLING
         caps, template = props.chat_template_caps or {}, props.chat_template
         if caps.get("supports_tools", True) or caps.get("supports_tool_calls"):
             abilities.add(TOOLS)
@@ -107,6 +118,12 @@ class LlamaCpp(OpenAiCompatible):
         if template is None or any(sign in template.lower() for sign in ("think", "reason")):
             abilities.add(THINKING)
         return frozenset(abilities)
+
+    def routes(self, incoming: Incoming) -> Iterable[Dialect]:
+        fills = incoming.request.suffix or incoming.dialect is editors.INFILL
+        if fills and infill.FILLS in incoming.abilities:
+            return [editors.INFILL]
+        return super().routes(incoming)
 
     def prefers_own_route(self, incoming: Incoming) -> bool:
         """Only its Messages route tells which stop sequence ended an answer."""
@@ -119,8 +136,18 @@ class LlamaCpp(OpenAiCompatible):
 
     def adjust(self, body: Json, request: Request, dialect: Dialect) -> None:
         super().adjust(body, request, dialect)
-        if request.suffix:
-            raise uncarried("suffix", "llama-server ignores it")
+        if request.suffix and dialect is not editors.INFILL:
+            raise uncarried("suffix", "the model has no tokens for filling in the middle")
+        if dialect is openai.RERANK:
+            withhold(body, ["max_tokens_per_doc"], request)
+        elif dialect is editors.TOKENIZE:
+            props, _ = self._probed.get(request.model, (None, None))
+            context = props.default_generation_settings.n_ctx if props else None
+            tokens.respell(body, request, tokens.LLAMA, context)
+        elif dialect is editors.DETOKENIZE:  # it answers an unknown id with a 500
+            size = self._vocabulary_sizes.get(request.model)
+            if size and max(body["tokens"], default=0) >= size:
+                raise invalid("tokens", f"must be below {size}, the size of the vocabulary")
         if dialect is not openai.CHAT:
             return
         switch_thinking(body, request)

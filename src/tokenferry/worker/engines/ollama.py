@@ -10,6 +10,7 @@ from msgspec import Struct, structs
 
 from tokenferry.dialects import ollama
 from tokenferry.dialects.dialect import Dialect
+from tokenferry.dialects.editors.infill import FILLS
 from tokenferry.dialects.engine_errors import read_error_body
 from tokenferry.dialects.ollama.reader import ChatReader
 from tokenferry.dialects.ollama.request import write_chat, write_generate
@@ -17,7 +18,7 @@ from tokenferry.dialects.wire import section
 from tokenferry.pipeline import ollama as asking
 from tokenferry.pipeline.prepare import Incoming, Outgoing, prepare, withhold
 from tokenferry.runtime.addresses import is_loopback
-from tokenferry.turn.failure import Kind
+from tokenferry.turn.failure import Kind, uncarried
 from tokenferry.turn.measure import measure
 from tokenferry.turn.models import Model
 from tokenferry.turn.request import File, Json, Message, Request
@@ -176,6 +177,8 @@ class Ollama(Engine):
         return asking.native_route(incoming)
 
     def prepare(self, incoming: Incoming) -> Outgoing:
+        if incoming.request.suffix and FILLS not in incoming.abilities:
+            raise uncarried("suffix", "the model lacks Ollama's `insert` capability")
         asking.settle_for_less(incoming)
         # `/v1` cannot be told a context, so it would load the model again with the default one.
         if asking.needs_own_route(incoming) and not self.settings.context:

@@ -4,9 +4,16 @@ from typing import Final
 
 from msgspec import Struct
 
+from tokenferry.dialects import openai
+from tokenferry.dialects.dialect import Dialect
+from tokenferry.dialects.editors.infill import FILLS
 from tokenferry.pipeline import form
+from tokenferry.pipeline.prepare import Incoming, Outgoing, withhold
+from tokenferry.turn.failure import uncarried
 from tokenferry.turn.models import TOOLS, VISION
+from tokenferry.turn.request import Json, Request
 from tokenferry.worker.engines.openai import EMBEDDING, RERANKING
+from tokenferry.worker.engines.tokenizing import TOKENIZING
 from tokenferry.worker.engines.vllm import Vllm
 
 #: It would take thousands on a large GPU, and all of them would then be slow.
@@ -27,10 +34,14 @@ class _State(Struct):
 class _ServerInfo(Struct):
     max_running_requests: int | None = None
     internal_states: list[_State] = []
+    #: Without one, a suffix is ignored.
+    completion_template: str | None = None
 
 
 class Sglang(Vllm):
     kind = owner = "sglang"
+    #: Its tokenizer routes have a third spelling.
+    most_abilities = Vllm.most_abilities - TOKENIZING - {FILLS}
     known_form = {form.respell("repeat_penalty"): 1}
 
     async def examine(self, model: str) -> tuple[int, frozenset[str]]:
@@ -42,4 +53,15 @@ class Sglang(Vllm):
             return slots, EMBEDDING | RERANKING
         abilities = self.most_abilities - EMBEDDING  # some rerankers are generating models
         abilities -= set() if about.has_image_understanding else {VISION}
+        abilities |= {FILLS} if server.completion_template else set()
         return slots, abilities - (set() if about.tool_call_parser else {TOOLS})
+
+    def prepare(self, incoming: Incoming) -> Outgoing:
+        if incoming.request.suffix and FILLS not in incoming.abilities:
+            raise uncarried("suffix", "SGLang was started without --completion-template")
+        return super().prepare(incoming)
+
+    def adjust(self, body: Json, request: Request, dialect: Dialect) -> None:
+        super().adjust(body, request, dialect)
+        if dialect is openai.RERANK:
+            withhold(body, ["max_tokens_per_doc"], request)

@@ -4,8 +4,9 @@ from typing import ClassVar, Final
 
 from msgspec import Struct
 
-from tokenferry.dialects import openai
+from tokenferry.dialects import editors, openai
 from tokenferry.dialects.dialect import Dialect
+from tokenferry.dialects.editors import infill, tokens
 from tokenferry.dialects.engine_errors import read_error_body
 from tokenferry.dialects.openai import chat_request
 from tokenferry.dialects.wire import objects, present
@@ -19,9 +20,9 @@ from tokenferry.worker.engines.openai import (
     ASSUMED,
     EMBEDDING,
     RERANKING,
-    OpenAiCompatible,
     switch_thinking,
 )
+from tokenferry.worker.engines.tokenizing import TOKENIZING, Tokenizing
 from tokenferry.worker.settings import EngineSettings
 
 _ONE_PIXEL: Final = (
@@ -34,9 +35,9 @@ class _Count(Struct):
     count: int
 
 
-class Vllm(OpenAiCompatible):
+class Vllm(Tokenizing):
     kind = "vllm"
-    most_abilities = ASSUMED | {"count"}
+    most_abilities = ASSUMED | TOKENIZING | {"count", infill.FILLS}
     known_form = {form.respell("repeat_penalty"): 1, form.MOST_STOPS: 4, form.PARSES_WHOLE: 1}
     default_slots = 64  # it batches continuously, and does not tell its own limit
     chat_routes = (openai.CHAT,)
@@ -69,11 +70,21 @@ class Vllm(OpenAiCompatible):
         status, said = await self.endpoint.call("/tokenize", asked)
         if status != 200 and read_error_body(status, said).kind is Kind.UNABLE:
             abilities.remove(VISION)
+        if "/v1/completions" not in paths or not await self._takes_suffix(model):
+            abilities.remove(infill.FILLS)
         return self.default_slots, frozenset(abilities)
+
+    async def _takes_suffix(self, model: str) -> bool:
+        """Few models do. The suffix is judged first, and then the limit keeps this from running."""
+        asked = {"model": model, "prompt": "a", "suffix": "b", "max_tokens": 2**30}
+        status, said = await self.endpoint.call("/v1/completions", asked)
+        return status == 400 and b"suffix" not in said
 
     def adjust(self, body: Json, request: Request, dialect: Dialect) -> None:
         super().adjust(body, request, dialect)
-        if dialect is openai.CHAT:
+        if dialect is editors.TOKENIZE:
+            tokens.respell(body, request, tokens.VLLM)
+        elif dialect is openai.CHAT:
             switch_thinking(body, request)
             for message in objects(body["messages"]):  # the field's name differs between releases
                 message |= present(reasoning=message.get("reasoning_content"))

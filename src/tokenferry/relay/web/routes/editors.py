@@ -1,5 +1,42 @@
 """The routes for autocomplete, tokens and Cohere's reranking."""
 
-from quart import Blueprint
+from quart import Blueprint, Response
+
+from tokenferry.dialects import editors
+from tokenferry.dialects.editors.infill import FILLS
+from tokenferry.pipeline.editors import COHERE_RERANK, TOKENIZE
+from tokenferry.pipeline.operation import GENERATE
+from tokenferry.relay.web.routes.context import Context, audience
+from tokenferry.relay.web.routes.inference import Amend, answer
+from tokenferry.turn.request import Request
 
 routes = Blueprint("editors", __name__)
+
+
+def _choose_model(context: Context, ability: str) -> Amend:
+    """These routes' clients expect a server with one model, so they need not name it."""
+
+    def amend(request: Request) -> None:
+        name = request.model.strip() or context.incoming.args.get("model", "")
+        request.model = name or context.relay.router.only_model_with(ability, context.caller)
+
+    return amend
+
+
+@routes.post("/infill")
+@audience("client")
+async def infill(context: Context) -> Response:
+    return await answer(context, (GENERATE, editors.INFILL), _choose_model(context, FILLS))
+
+
+@routes.post("/<any(tokenize, detokenize):way>")
+@audience("client")
+async def tokenize(context: Context, way: str) -> Response:
+    dialect = editors.TOKENIZE if way == "tokenize" else editors.DETOKENIZE
+    return await answer(context, (TOKENIZE, dialect), _choose_model(context, TOKENIZE.name))
+
+
+@routes.post("/v2/rerank")
+@audience("client")
+async def rerank(context: Context) -> Response:
+    return await answer(context, (COHERE_RERANK, editors.COHERE_RERANK))
