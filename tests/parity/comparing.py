@@ -9,7 +9,7 @@ from typing import Any
 from tests.parity.cases.kit import Json
 
 _ID = re.compile(r"(.*\.)?(id|call_id|item_id|request_id)")
-_TIME = re.compile(r"(.*\.)?(created|\w+_at|\w+_duration|\w+_ms|\w+_per_second)")
+_TIME = re.compile(r"(.*\.)?(created|\w+_at|\w+_duration|[\w/]+_ms|[\w/]+_per_second)")
 #: Stands for a field that a reply lacks.
 ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "absent"})()
 

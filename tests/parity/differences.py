@@ -30,7 +30,7 @@ def guards(trial: Trial) -> None:
         trial.refusal = "does not support images"
     if _ollamas_v1(trial) and _holds(trial, TOO_LONG):
         trial.refusal = "prompt is too long"
-    ignored = {"llamacpp": ("suffix", "dimensions"), "mlx": ("continue_final_message",)}
+    ignored = {"llamacpp": ("dimensions",), "mlx": ("continue_final_message",)}
     if trial.sent.keys() & ignored.get(trial.engine, ()):
         trial.refusal = "cannot be honoured"
     asks = {CHAT: "messages", TEXT: "prompt", RESPONSES: "input"}.get(trial.path)
@@ -93,6 +93,20 @@ def honoured(trial: Trial) -> None:
     sent, choice = trial.sent, trial.sent.get("tool_choice", "auto")
     if choice == "none" and trial.engine in ("ollama", "llamacpp"):
         trial.ask_instead(tools=OMIT, tool_choice=OMIT)
+    if sent.get("return_documents"):
+        for at, result in enumerate(trial.direct.body["results"]):
+            trial.expected[f"results.{at}.document.text"] = sent["documents"][result["index"]]
+    if (trial.engine, trial.path) == ("llamacpp", TEXT) and "suffix" in sent:
+        around = {"input_prefix": sent["prompt"], "input_suffix": sent["suffix"], "prompt": ""}
+        own = trial.site.direct("/infill", sent | around | {"stream": False}).body
+        read, written = own["tokens_evaluated"], own["tokens_predicted"]
+        choice = {"text": own["content"], "finish_reason": "length"}
+        usage = {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+        }
+        trial.expected = fields({"choices": [choice], "usage": usage})
     if _ollamas_v1(trial):
         _honoured_on_ollama(trial)
     if trial.path == RESPONSES and trial.engine in ("ollama", "llamacpp"):
@@ -148,6 +162,31 @@ def _honoured_on_ollama(trial: Trial) -> None:
         for path in filter(re.compile(r"usage\.\w+_tokens").fullmatch, trial.expected):
             if trial.got.get(path):
                 trial.expected[path] = trial.got[path]
+
+
+def spellings(trial: Trial) -> None:
+    sent, on_vllm = trial.sent, trial.engine == "vllm"
+    if trial.path == "/detokenize" and not trial.direct.refused:
+        [text] = trial.direct.body.values()
+        trial.expected = {"content": text, "prompt": text}
+    if trial.path != "/tokenize" or ("content" in sent) != on_vllm:
+        return
+    if "messages" in sent:
+        trial.refusal = "`messages` cannot be honoured"
+    elif on_vllm:
+        special, pieces = sent.get("add_special", False), sent.get("with_pieces")
+        trial.ask_instead(
+            prompt=sent["content"], add_special_tokens=special, return_token_strs=True
+        )
+        ids, texts = trial.direct.body["tokens"], trial.direct.body["token_strs"]
+        pairs = [{"id": id, "piece": text} for id, text in zip(ids, texts, strict=True)]
+        trial.expected = fields({"tokens": pairs if pieces else ids})
+    else:
+        special, pieces = sent.get("add_special_tokens", True), sent.get("return_token_strs")
+        trial.ask_instead(content=sent["prompt"], add_special=special, with_pieces=True)
+        pairs = trial.direct.body["tokens"]
+        own = {"count": len(pairs), "max_model_len": CONTEXT, "tokens": [x["id"] for x in pairs]}
+        trial.expected = fields(own | {"token_strs": pieces and [x["piece"] for x in pairs]})
 
 
 def fitted(trial: Trial) -> None:
@@ -268,6 +307,10 @@ def labels(trial: Trial) -> None:
     if (trial.engine, trial.path) == ("vllm", RESPONSES):
         own = {"service_tier": "default", "tool_choice": "auto", "top_p": 1, "max_output_tokens": 0}
         trial.expected |= {name: trial.sent.get(name, default) for name, default in own.items()}
+    if trial.path == "/infill":
+        for each in (trial.expected, trial.got):
+            each.pop("id_slot", None)  # either slot may have been free
+            each.pop("generation_settings.stream", None)
     if "model" in trial.expected | trial.got:
         trial.expected["model"] = trial.sent["model"]
 
@@ -322,6 +365,7 @@ DIFFERENCES = [
     Difference("The host", "A client may neither claim its resources nor learn its paths.", host),
     Difference("Roles and blocks", "Chat templates know neither, and engines differ.", roles),
     Difference("Settings that engines ignore", "The client asked for them.", honoured),
+    Difference("Spellings", "A client need not know which engine has the model.", spellings),
     Difference("Fitted limits", "A generous token limit is no reason to refuse.", fitted),
     Difference(
         "Refusals", "Engines blame themselves for bad requests, in shapes of their own.", refusal

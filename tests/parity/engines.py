@@ -20,6 +20,7 @@ from tests.parity.cases import CASES
 from tests.parity.cases.kit import HUGE, Case, Json
 from tests.support.programs import cached, python_engine
 from tests.support.real import (
+    INFILL_FLAGS,
     SOURCES,
     Server,
     add_long_model,
@@ -29,6 +30,7 @@ from tests.support.real import (
     ollama_server,
     serving,
 )
+from tests.support.reranker import reranking_server
 
 #: Short, so that a prompt which overflows it is quickly read.
 CONTEXT = 512
@@ -125,11 +127,12 @@ def _llama_servers() -> Iterator[list[str]]:
     uncached = ["--no-cache-prompt", "--cache-ram", "0"]
     writing = ["-c", str(2 * CONTEXT), "--chat-template-file", str(TEMPLATE), *uncached]
     with (
-        llama_server("smol", "-m", str(_quick_gguf()), *writing, alias="quick") as quick,
-        llama_server("smol", *writing) as smol,
+        llama_server(
+            "smol", "-m", str(_quick_gguf()), *writing, *INFILL_FLAGS, alias="quick"
+        ) as quick,
+        llama_server("smol", *writing, *INFILL_FLAGS) as smol,
         llama_server("minilm", "-np", "1", *uncached) as minilm,
-        # MiniLM was not trained to rank, but its scores are as repeatable as any.
-        llama_server("minilm", "--reranking", "-np", "1", *uncached, alias="ranker") as ranker,
+        reranking_server(*uncached) as ranker,
     ):
         yield [server.url for server in (quick, smol, minilm, ranker)]
 
@@ -184,7 +187,7 @@ def _stops_mlx(body: Json) -> bool:
 
 
 def _prompt_is_empty(body: Json) -> bool:
-    return body.get("prompt") == ""
+    return body.get("prompt") == "" and "input_prefix" not in body
 
 
 def _is_an_endless_response(body: Json) -> bool:
@@ -194,12 +197,15 @@ def _is_an_endless_response(body: Json) -> bool:
 _OPENAI = ("/v1/chat/completions", "/v1/completions")
 _NEWER = ("/v1/responses", "/v1/messages")
 _NATIVE = ("/api/chat", "/api/generate", "/api/embed", "/api/embeddings", "/api/show")
+_TOKENS = ("/tokenize", "/detokenize")
 ENGINES = {
     "ollama": Engine(_ollama, (*_OPENAI, *_NEWER, "/v1/embeddings", *_NATIVE)),
     "llamacpp": Engine(
-        _llama_servers, (*_OPENAI, *_NEWER, "/v1/embeddings", "/v1/rerank"), skips=_prompt_is_empty
+        _llama_servers,
+        (*_OPENAI, *_NEWER, *_TOKENS, "/v1/embeddings", "/v1/rerank", "/infill"),
+        skips=_prompt_is_empty,
     ),
-    "vllm": Engine(_vllm, (*_OPENAI, *_NEWER)),
+    "vllm": Engine(_vllm, (*_OPENAI, *_NEWER, *_TOKENS)),
     "mlx": Engine(_mlx, _OPENAI, skips=_stops_mlx),
     "transformers": Engine(
         _transformers, (*_OPENAI, "/v1/responses"), skips=_is_an_endless_response

@@ -8,6 +8,7 @@ import httpx2
 import pytest
 
 from tests.clients.background import background
+from tests.parity.cases import editors
 from tests.parity.differences import DIFFERENCES
 from tests.parity.engines import ENGINES
 from tests.parity.sites import Site
@@ -15,7 +16,7 @@ from tests.parity.trial import Trial
 
 pytestmark = pytest.mark.real
 
-#: Cases for each engine, unless PARITY=all.
+#: Cases for each engine, unless PARITY=all. The editors' few and quick ones are always added.
 SAMPLE = 24
 
 
@@ -23,7 +24,9 @@ def chosen():
     for name, engine in ENGINES.items():
         cases = engine.cases()
         if os.environ.get("PARITY") != "all":
-            cases = random.Random(name).sample(cases, SAMPLE)
+            always = [case for case in cases if case in editors.CASES]
+            rest = [case for case in cases if case not in always]
+            cases = random.Random(name).sample(rest, SAMPLE) + always
         for case in cases:
             together = pytest.mark.xdist_group(f"parity-{name}")
             yield pytest.param(name, case, id=f"{name}-{case.name}", marks=together)

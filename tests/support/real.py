@@ -28,7 +28,17 @@ SOURCES = {
         "sentence-transformers/all-MiniLM-L6-v2",
         "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
     ),
+    "reranker": ("cross-encoder/ms-marco-MiniLM-L6-v2", "233902d25c440f23af6f7d6e94d2946bac0bee0a"),
 }
+#: No model for filling in the middle is at hand, so three of SmolLM2's spare tokens stand in for
+#: the marks of one. The answer is then nonsense, but a reply's `prompt` shows what was asked.
+INFILL_FLAGS = (
+    "--override-kv",
+    ",".join(
+        f"tokenizer.ggml.fim_{mark}_token_id=int:{id}"
+        for mark, id in {"pre": 11, "suf": 12, "mid": 13}.items()
+    ),
+)
 
 # Ollama grants "tools" to a template that reads .Tools, and "thinking" to one that puts .Thinking
 # between two tags. The last assistant turn is not closed, so the model continues it.

@@ -22,9 +22,9 @@ def _bad(message):
 class Sglang(OpenAi):
     streams = OpenAi.streams | {"/api/chat": "ollama.chat", "/api/generate": "ollama.generate"}
 
-    def __init__(self, engine, *, generates=True, **traits):
+    def __init__(self, engine, *, generates=True, completion_template=None, **traits):
         super().__init__(engine, **traits)
-        self.generates = generates
+        self.generates, self.completion_template = generates, completion_template
 
     def entry(self, name):
         more = {"owned_by": "sglang", "root": name, "parent": None, "max_model_len": self.context}
@@ -66,6 +66,7 @@ class Sglang(OpenAi):
                 return {
                     "context_length": None,  # these two are set only by the owner's flags
                     "max_running_requests": None,
+                    "completion_template": self.completion_template,
                     "max_req_len": self.context,
                     "max_req_input_len": self.context - _MARGIN,
                     "internal_states": [{"effective_max_running_requests_per_dp": self.slots}],
