@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable
 from typing import Final
 
-from tokenferry.dialects import gemini, responses
+from tokenferry.dialects import editors, gemini, responses
 from tokenferry.dialects.dialect import Dialect
 from tokenferry.dialects.table import DIALECTS
 from tokenferry.dialects.wire import dumps
@@ -49,6 +49,8 @@ class ClientRequest:
         self.choices = parsed.choices
         self.inputs = len(parsed.inputs)
         self.units = parsed.units
+        #: It is autocomplete: the text between a prompt and a suffix.
+        self.fills = bool(parsed.suffix) or dialect is editors.INFILL
         self.has_tools = bool(parsed.tools)
         self.native_only = parsed.native_only[:1]
         if parsed.logprobs is not None:
@@ -71,6 +73,8 @@ class ClientRequest:
         self.wishes = measure.wishes.union(
             [RAW] if parsed.prompt is not None else [PREFILL] if parsed.prefill else []
         )
+        if dialect is editors.INFILL:  # only llama-server reads `input_extra`
+            self.wishes |= {dialect.name}
         #: What an engine needs in order to continue this answer, or None if that is unsafe.
         self.needs_to_continue = _needs_to_continue(parsed)
 

@@ -173,7 +173,7 @@ class RequestHandler:
         if queue.start_over:
             self._start_over()
         if self.request.operation.slotless_seconds:
-            return flow.Granted(*self._router.any_seat(self.request, self.caller))
+            return flow.Granted(*self._router.any_seat(self.request, self.caller, queue))
         ticket = await self.slot.wait(queue, self.caller, self._reply)
         assert ticket.seat is not None
         needs_trust = self._router.needs_trust(ticket.seat.key, self.request, self.caller)

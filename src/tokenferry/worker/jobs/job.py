@@ -61,7 +61,7 @@ class Job:
     async def _serve(self, body: bytes) -> None:
         incoming = await self._read(body)
         request = incoming.request
-        slot = request.operation not in ("count", "describe")
+        slot = request.operation not in ("count", "describe", "tokenize")
         async with self._monitor.use(self._start.model, slot=slot) as (engine, model):
             with self._monitor.freeze_watch.watching(engine):
                 await self._serve_on(engine, model, incoming, body)

@@ -9,7 +9,7 @@ from quart.wrappers import BaseRequestWebsocket
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 from werkzeug.routing import WebsocketMismatch
 
-from tokenferry.dialects import anthropic, gemini, ollama, openai, textgen
+from tokenferry.dialects import anthropic, editors, gemini, ollama, openai, textgen
 from tokenferry.dialects.dialect import ErrorShape
 from tokenferry.dialects.wire import dumps
 from tokenferry.relay.store.base import StoreError
@@ -25,6 +25,8 @@ def _shape(source: BaseRequestWebsocket) -> ErrorShape:
     path = source.path
     if path.startswith("/api/"):
         return textgen.error_body if path.startswith("/api/v1/") else ollama.CHAT.error
+    if path == "/v2/rerank":
+        return editors.COHERE_RERANK.error
     if speaks_gemini(source):
         return gemini.error_body
     return anthropic.error_body if speaks_anthropic(source) else openai.CHAT.error
