@@ -1,6 +1,7 @@
 """What a release's own commands and relay have stored opens whole today, in each store."""
 
 import json
+import time
 from dataclasses import dataclass
 
 import pytest
@@ -10,6 +11,7 @@ from tests.compat.kit import eventually, new_admin_key, relay_of, worker_of
 from tests.compat.versions import TODAY
 from tokenferry.relay.backend import open_store
 from tokenferry.relay.settings import StoreSettings
+from tokenferry.relay.store.usage import Batch, Group, Row, Totals, day_of
 
 pytestmark = pytest.mark.slow
 
@@ -75,6 +77,32 @@ def assert_whole(now, then):
 async def credits_in(settings):
     async with open_store(StoreSettings(**settings)) as store:
         return {name: (each.earned, each.spent) for name, each in (await store.credits()).items()}
+
+
+def test_a_release_runs_on_beside_todays_keys_and_counts(
+    release, engines, store_settings, tmp_path
+):
+    """In SQLite, today's first command changes the schema under the running relay."""
+    settings = store_settings or {"data": str(tmp_path)}
+    [(name, place)] = settings.items()
+    store = f"--{name}", place
+
+    async def add_pictures():
+        row = Row(time.time(), "id", "", "d", "ok", pictures=2)
+        totals = {Group(day_of(row.time), "", "", ""): Totals(1, pictures=2)}
+        async with open_store(StoreSettings(**settings)) as opened:
+            await opened.add_usage(Batch(rows=[row], totals=totals))
+
+    with (
+        relay_of(release, new_admin_key(release, *store), "--open", *store) as relay,
+        worker_of(release, relay, engines.engine(), "gpu"),
+    ):
+        key = TODAY.run("key", "add", "k", "--pictures-per-day", 3, *store)
+        trio.run(add_pictures)
+        assert relay.chat(key=key).status_code == 200
+        eventually(lambda: len(relay.admin("requests")) == len(relay.admin("usage")) == 2)
+    rows = json.loads(TODAY.run("usage", "--format", "json", *store))
+    assert [(row["output"], row["pictures"]) for row in rows] == [(0, 2), (3, 0)]
 
 
 def test_a_releases_store_opens_whole(release, engines, store_settings, tmp_path, one_utc_day):

@@ -44,6 +44,9 @@ class TermFlags:
     concurrent: Annotated[str | None, Parameter(help="Requests at once, or `none`.")] = None
     requests_per_minute: Annotated[str | None, Parameter(help="A number, or `none`.")] = None
     tokens_per_day: Annotated[str | None, Parameter(help="Read and written, or `none`.")] = None
+    seconds_per_day: Annotated[str | None, Parameter(help="Transcribed, or `none`.")] = None
+    characters_per_day: Annotated[str | None, Parameter(help="Spoken, or `none`.")] = None
+    pictures_per_day: Annotated[str | None, Parameter(help="Made or edited, or `none`.")] = None
     private: Annotated[bool | None, Parameter(help="Use trusted workers only.")] = None
     untrusted_tools: Annotated[
         bool | None, Parameter(help="Let untrusted workers answer requests with tools.")

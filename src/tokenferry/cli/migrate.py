@@ -37,7 +37,7 @@ def migrate(settings: RelaySettings) -> None:
                 (await source.rows(MOST_ROWS))[::-1],
                 await source.totals(""),
                 await source.credits(),
-                Counter({(day, caller): n for caller, n in (await source.spent(day)).items()}),
+                Counter({(day, name): n for name, n in (await source.spent(day)).items()}),
             )
         fresh = await target.add_batch(batch, "migrations")
         requests = sum(totals.requests for totals in batch.totals.values())

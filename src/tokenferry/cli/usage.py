@@ -24,7 +24,7 @@ def usage(
         Literal["table", "json", "csv"], Parameter(help="How to print it.")
     ] = "table",
 ) -> None:
-    """Report requests and tokens. Days are UTC."""
+    """Report requests, tokens, seconds, characters and pictures. Days are UTC."""
     groups = by or ["key"]
 
     async def print_csv(store: Store) -> None:

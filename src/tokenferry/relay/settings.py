@@ -64,6 +64,9 @@ class RelaySettings(StoreSettings, kw_only=True):
     anonymous_concurrent: Annotated[Limit, about("Requests at once per keyless address.")] = None
     anonymous_requests_per_minute: Annotated[Limit, about("Per keyless address.")] = None
     anonymous_tokens_per_day: Annotated[Limit, about("Per keyless address and UTC day.")] = None
+    anonymous_seconds_per_day: Annotated[Limit, about("Transcribed, per keyless address.")] = None
+    anonymous_characters_per_day: Annotated[Limit, about("Spoken, per keyless address.")] = None
+    anonymous_pictures_per_day: Annotated[Limit, about("Made, per keyless address.")] = None
     max_output_tokens: Annotated[Limit, about("The most tokens in any one answer.")] = None
     max_duration: Annotated[Limit, about("Seconds after which any request is ended.")] = None
     max_links_per_address: Annotated[
@@ -126,6 +129,9 @@ class RelaySettings(StoreSettings, kw_only=True):
             concurrent=self.anonymous_concurrent,
             requests_per_minute=self.anonymous_requests_per_minute,
             tokens_per_day=self.anonymous_tokens_per_day,
+            seconds_per_day=self.anonymous_seconds_per_day,
+            characters_per_day=self.anonymous_characters_per_day,
+            pictures_per_day=self.anonymous_pictures_per_day,
         )
 
     def is_open_to(self, role: str) -> bool:

@@ -1,7 +1,8 @@
-"""A caller's limits: requests at once, requests a minute and tokens a day.
+"""A caller's limits: requests at once, requests a minute and daily quotas.
 
 A request reserves its prompt and its longest answer before it runs, and is held to that. So a quota
 holds however many requests run at once, give or take the error in estimating their prompts.
+A quota in seconds, characters or pictures is kept in the same way, under an account of its own.
 """
 
 import math
@@ -11,7 +12,9 @@ from typing import Final
 
 import trio
 
+from tokenferry.pipeline.operation import Unit
 from tokenferry.relay.access.caller import Caller
+from tokenferry.relay.access.quotas import charges, quota_of
 from tokenferry.relay.store.usage import day_of
 from tokenferry.turn.failure import Failure, Kind
 
@@ -31,11 +34,11 @@ def too_many_a_minute(limit: int, seconds: int) -> Failure:
     return Failure(Kind.RATE_LIMITED, message, retry_after=seconds)
 
 
-def out_of_tokens(limit: int, *, only_reserved: bool) -> Failure:
+def out_of_tokens(limit: int, *, only_reserved: bool, words: str = "tokens a day") -> Failure:
     if only_reserved:
-        message = f"your running requests hold the rest of your {limit} tokens a day"
+        message = f"your running requests hold the rest of your {limit} {words}"
         return Failure(Kind.RATE_LIMITED, message, retry_after=5)
-    message = f"too little is left of your {limit} tokens a day; the day ends at 00:00 UTC"
+    message = f"too little is left of your {limit} {words}; the day ends at 00:00 UTC"
     return Failure(Kind.RATE_LIMITED, message, retry_after=86400 - int(time.time()) % 86400)
 
 
@@ -74,7 +77,13 @@ class Allowance:
         self.meter = meter
         self.caller = caller
         self.entered = self._closed = False
+        self.count_in(None)
+        #: The first is in the quota's unit, and the second in the request's.
         self.reserved = self.used = 0
+
+    def count_in(self, unit: Unit | None) -> None:
+        """Name the request's unit, before anything is reserved. None is tokens."""
+        self.unit, self.quota = unit, quota_of(self.caller, unit)
 
     def close(self) -> None:
         if not self._closed:
@@ -86,10 +95,12 @@ class Allowance:
         self.used = used
         self.close()
         await self.meter.settle(self.caller.id)
+        if self.quota.account != self.caller.id:
+            await self.meter.settle(self.quota.account)
 
 
 class Meter:
-    """Counts in this process. The day's tokens start from what the store holds."""
+    """Counts in this process. The day's counts start from what the store holds."""
 
     def __init__(self, spent_today: dict[str, int]) -> None:
         self._running: Counter[str] = Counter()
@@ -115,31 +126,31 @@ class Meter:
 
     async def reserve(self, allowance: Allowance, prompt: int, output: int | None) -> int:
         """Reserve a prompt and up to `output` tokens more. Returns how many more."""
-        id, limit = allowance.caller.id, allowance.caller.terms.tokens_per_day or 0
-        unspent = limit - self._today()[id] - prompt
-        left, least = unspent - self._reserved[id], int(output != 0)
+        quota, limit = allowance.quota, allowance.quota.limit or 0
+        unspent = limit - self._today()[quota.account] - prompt
+        left, least = unspent - self._reserved[quota.account], int(output != 0)
         if left < least:
-            raise out_of_tokens(limit, only_reserved=unspent >= least)
+            raise out_of_tokens(limit, only_reserved=unspent >= least, words=quota.words)
         if output is None:
             output = max(left // OPEN_ENDED_PART, OPEN_ENDED_TOKENS)
         if min(output, unspent) > left:  # rather than cut this answer short for others' sake
-            raise out_of_tokens(limit, only_reserved=True)
+            raise out_of_tokens(limit, only_reserved=True, words=quota.words)
         self._count_reserved(allowance, prompt + min(output, left))
         return min(output, left)
 
     def _count_reserved(self, allowance: Allowance, tokens: int) -> None:
         allowance.reserved = tokens
-        self._reserved[allowance.caller.id] += tokens
+        self._reserved[allowance.quota.account] += tokens
 
     def leave(self, allowance: Allowance) -> None:
-        id = allowance.caller.id
-        if allowance.used and (allowance.caller.key or allowance.reserved):
-            self._today()[id] += allowance.used
+        id, account = allowance.caller.id, allowance.quota.account
+        if allowance.used:
+            self._today().update(charges(allowance.caller, allowance.unit, allowance.used))
         self._running[id] -= allowance.entered
-        self._reserved[id] -= allowance.reserved
-        for counts in (self._running, self._reserved):
-            if not counts[id]:
-                del counts[id]
+        self._reserved[account] -= allowance.reserved
+        for counts, name in ((self._running, id), (self._reserved, account)):
+            if not counts[name]:
+                del counts[name]
 
     async def settle(self, caller: str) -> None:
         """Return once every relay would count the caller's requests as this one does."""

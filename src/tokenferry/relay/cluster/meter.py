@@ -4,6 +4,8 @@ Each relay writes its own totals for a caller, never a change to them, and a scr
 relays that are alive. So a write can be repeated or lost without harm, and a dead relay's requests
 stop counting when its entry in the directory expires. While Valkey is away, each relay applies the
 limits to its own requests, on top of the tokens that it last knew the others to have counted.
+
+The account of a quota in another unit is treated as one more caller, with no requests of its own.
 """
 
 import contextlib
@@ -79,7 +81,7 @@ elseif action == 'reserve' then
   reserved = reserved + prompt + granted
 end
 redis.call('HSET', KEYS[1], me, cmsgpack.pack({serial, running, reserved}))
-redis.call('EXPIRE', KEYS[1], running > 0 and 86400 or 600)
+redis.call('EXPIRE', KEYS[1], running + reserved > 0 and 86400 or 600)
 return {'ok', granted, all_spent}
 """
 
@@ -149,15 +151,17 @@ class SharedMeter(Meter):
             return self._count_entry(allowance)
 
     async def reserve(self, allowance: Allowance, prompt: int, output: int | None) -> int:
-        id, limit = allowance.caller.id, allowance.caller.terms.tokens_per_day or 0
+        quota, limit = allowance.quota, allowance.quota.limit or 0
         wanted = -1 if output is None else output
-        async with self._locked(id):
+        async with self._locked(quota.account):
             open_ended = meter.OPEN_ENDED_PART, meter.OPEN_ENDED_TOKENS
-            answer = await self._ask("reserve", id, limit, prompt, wanted, *open_ended)
+            answer = await self._ask("reserve", quota.account, limit, prompt, wanted, *open_ended)
             if answer is None:
                 return await super().reserve(allowance, prompt, output)
             if answer[0] != b"ok":
-                raise meter.out_of_tokens(limit, only_reserved=answer[0] != b"spent")
+                raise meter.out_of_tokens(
+                    limit, only_reserved=answer[0] != b"spent", words=quota.words
+                )
             self._count_reserved(allowance, prompt + answer[1])
             return answer[1]
 
@@ -165,6 +169,9 @@ class SharedMeter(Meter):
         super().leave(allowance)
         if allowance.caller.terms.concurrent or allowance.caller.terms.tokens_per_day:
             self._unreported.add(allowance.caller.id)
+            self._wakeup()
+        if allowance.unit and allowance.quota.limit:
+            self._unreported.add(allowance.quota.account)
             self._wakeup()
 
     async def settle(self, caller: str) -> None:
@@ -182,7 +189,7 @@ class SharedMeter(Meter):
     def rejoin(self) -> None:
         """Valkey is back, and may have forgotten or missed some totals."""
         self.reachable = True
-        self._unreported |= self._running.keys()
+        self._unreported |= self._running.keys() | self._reserved.keys()
         self._wakeup()
 
     async def keep_reporting(self) -> NoReturn:

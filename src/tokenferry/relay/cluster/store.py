@@ -10,7 +10,7 @@ from msgspec import json, structs
 from tokenferry.relay.cluster.valkey import Valkey, open_valkey
 from tokenferry.relay.store.base import R, Store, StoreError
 from tokenferry.relay.store.records import Record
-from tokenferry.relay.store.usage import Batch, Credit, Group, Row, Totals
+from tokenferry.relay.store.usage import UNITS, Batch, Credit, Group, Row, Totals
 from tokenferry.runtime.bodies import read_aside
 from tokenferry.runtime.settings import UsageError
 
@@ -103,10 +103,11 @@ class ValkeyStore(Store):
 
     async def _totals_of(self, day: str) -> dict[Group, Totals]:
         found: dict[Group, Totals] = {}
-        async for page in self.valkey.pages("totals", day, seconds=_BULK_SECONDS):
-            for field, amount in page.items():
-                *names, column = json.decode(field)
-                setattr(found.setdefault(Group(day, *names), Totals()), column, int(amount))
+        for name in ("units", "totals"):  # in this order, no group is found without its requests
+            async for page in self.valkey.pages(name, day, seconds=_BULK_SECONDS):
+                for field, amount in page.items():
+                    *names, column = json.decode(field)
+                    setattr(found.setdefault(Group(day, *names), Totals()), column, int(amount))
         return found
 
     async def totals(self, since_day: str) -> dict[Group, Totals]:
@@ -140,12 +141,14 @@ def _increments(batch: Batch) -> Iterator[tuple[str, str | bytes, int, int]]:
     for (day, *names), totals in batch.totals.items():
         yield "days", day, totals.requests, 0
         for column, amount in structs.asdict(totals).items():
-            yield f"totals:{day}", json.encode([*names, column]), amount, 0
+            # A relay of release 0.1.0 fails on a column of `totals` that it does not know.
+            name = "units" if column in UNITS else "totals"
+            yield f"{name}:{day}", json.encode([*names, column]), amount, 0
     for owner, credit in batch.credits.items():
         yield "credit:earned", owner, credit.earned, 0
         yield "credit:spent", owner, credit.spent, 0
-    for (day, caller), tokens in batch.spent.items():
-        yield f"spent:{day}", caller, tokens, 2 * 86400
+    for (day, account), amount in batch.spent.items():
+        yield f"spent:{day}", account, amount, 2 * 86400
 
 
 @contextlib.asynccontextmanager

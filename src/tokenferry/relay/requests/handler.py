@@ -12,6 +12,7 @@ from tokenferry.pipeline.operation import Billed
 from tokenferry.pipeline.request import ClientRequest
 from tokenferry.pipeline.transcript import Transcript
 from tokenferry.relay.access.meter import Allowance
+from tokenferry.relay.access.quotas import TOKENS_PER
 from tokenferry.relay.requests.budget import Hold
 from tokenferry.relay.requests.replies import ClientReply, header_text
 from tokenferry.relay.requests.standby import LOOK_SECONDS, Standby, Started
@@ -66,6 +67,7 @@ class RequestHandler:
         self._most_held = request.operation.max_reply
         self._standby: Standby | None = None
         self._untrusted = False  # some of the answer was asked of an untrusted worker
+        self._owner: str | None = None  # of the latest worker
         self._router = router
         self._stall_timeout = settings.stall_timeout
         self._token_ceiling = self._weight_ceiling = math.inf
@@ -94,12 +96,21 @@ class RequestHandler:
         billed = self.request.operation.billed
         if billed is Billed.NOTHING or not self.machine.count:
             return Usage()
+        if self.request.operation.unit:
+            return Usage(units=self._units())
         began = self.first_token is not None or self.outcome == "hung_up"
         seen = Usage(self.request.measure.tokens * began, self.transcript.tokens)
         usage = self.transcript.usage or seen
         if self._untrusted:
             usage = self._within_limits(usage)
         return Usage(usage.input, cached=usage.cached) if billed is Billed.INPUT else usage
+
+    def _units(self) -> int:
+        """A hang-up costs what was asked, and a failure nothing."""
+        asked, told = self.request.units, self.transcript.usage
+        if not (self._finished and told):
+            return asked if self.outcome == "hung_up" else 0
+        return min(told.units, asked) if self._untrusted else told.units
 
     def _within_limits(self, usage: Usage) -> Usage:
         """An untrusted worker cannot spend more of a quota than the request had reserved."""
@@ -110,8 +121,16 @@ class RequestHandler:
 
     @property
     def charged(self) -> int:
+        """In the operation's own unit."""
         usage = self.usage
-        return usage.input + usage.output
+        return usage.units if self.request.operation.unit else usage.input + usage.output
+
+    def served(self) -> dict[str, int]:
+        """Tokens by the owner who earns them. Work in another unit earns once it is finished."""
+        if (unit := self.request.operation.unit) is None:
+            return self.transcript.served()
+        earned = self.charged * TOKENS_PER[unit]
+        return {self._owner: earned} if self._owner and self._finished else {}
 
     def stop(self, failure: Failure | None) -> None:
         """End the request from another task, with an error in its client's dialect."""
@@ -223,6 +242,7 @@ class RequestHandler:
         self._dropped_here = started.dropped
         self._name_dropped([])
         headers["x-tokenferry-queue-ms"] = str(round(self.slot.seconds * 1000))
+        self._owner = worker.owner
         self.transcript.begin_attempt(worker.owner)
         self._token_ceiling, self._weight_ceiling = send.token_ceiling, send.weight_ceiling
         self._most_held = self.request.operation.max_reply - sum(h.size for h in self._holds)

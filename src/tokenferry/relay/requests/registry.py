@@ -50,7 +50,10 @@ class RequestRegistry:
             with hold, closing(allowance):
                 await self._meter.enter(allowance)
                 request = await read(hold)
-                await _reserve_tokens(request, allowance, settings.max_output_tokens)
+                if request.operation.unit:
+                    await _reserve_units(request, allowance)
+                else:
+                    await _reserve_tokens(request, allowance, settings.max_output_tokens)
                 reply = open_reply(request)
                 handler = RequestHandler(request, reply, allowance, hold, self._router)
                 self._register(handler)
@@ -110,8 +113,18 @@ class RequestRegistry:
             total_ms=round((now - handler.arrived) * 1000),
             attempts=handler.attempts,
         )
-        self._recorder.record(row, caller, handler.transcript.served(), handler.slot.used_credit)
+        if unit := request.operation.unit:
+            setattr(row, unit, usage.units)
+        self._recorder.record(row, caller, handler.served(), handler.slot.used_credit, unit)
         self._recorder.history.ended(handler.progress)
+
+
+async def _reserve_units(request: ClientRequest, allowance: Allowance) -> None:
+    """Such work cannot be cut to fit a quota, so all of it must fit."""
+    request.units = max(request.units, 1)  # or a recording estimated at nothing would be free
+    allowance.count_in(request.operation.unit)
+    if allowance.quota.limit:
+        await allowance.meter.reserve(allowance, request.units * allowance.quota.rate, 0)
 
 
 async def _reserve_tokens(request: ClientRequest, allowance: Allowance, most: int | None) -> None:

@@ -54,4 +54,4 @@ class Store(ABC):
 
     @abstractmethod
     async def spent(self, day: str) -> dict[str, int]:
-        """Tokens by caller."""
+        """What daily quotas go by, by account."""

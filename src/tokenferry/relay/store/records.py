@@ -46,6 +46,10 @@ class Terms(Struct, kw_only=True):
     private: bool = False
     #: Its requests with tools may go to untrusted workers.
     untrusted_tools: bool = False
+    #: One for each `Unit`. Without it, such work counts against `tokens_per_day`.
+    seconds_per_day: Limit = None
+    characters_per_day: Limit = None
+    pictures_per_day: Limit = None
 
 
 class Key(Record, kw_only=True):

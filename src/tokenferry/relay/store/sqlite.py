@@ -14,7 +14,7 @@ from msgspec.structs import astuple
 
 from tokenferry.relay.store.base import R, Store, StoreError
 from tokenferry.relay.store.records import Record
-from tokenferry.relay.store.usage import ROW_DAYS, Batch, Credit, Group, Row, Totals, day_of
+from tokenferry.relay.store.usage import ROW_DAYS, UNITS, Batch, Credit, Group, Row, Totals, day_of
 from tokenferry.runtime.settings import UsageError
 
 T = TypeVar("T")
@@ -35,12 +35,23 @@ _MIGRATIONS: Final = (
         "CREATE TABLE credits (owner TEXT PRIMARY KEY, earned INTEGER, spent INTEGER)",
         "CREATE TABLE spent (day TEXT, caller TEXT, tokens INTEGER, PRIMARY KEY (day, caller))",
     ),
+    # Tables rather than columns, which would stop an older relay that is still running from saving.
+    (
+        "CREATE TABLE request_units (time REAL, id TEXT,"
+        " seconds INTEGER, characters INTEGER, pictures INTEGER, PRIMARY KEY (time, id))",
+        "CREATE TABLE total_units (day TEXT, key TEXT, model TEXT, worker TEXT, seconds INTEGER,"
+        " characters INTEGER, pictures INTEGER, PRIMARY KEY (day, key, model, worker))",
+        "CREATE VIEW whole_requests AS SELECT requests.*, ifnull(seconds, 0) AS seconds,"
+        " ifnull(characters, 0) AS characters, ifnull(pictures, 0) AS pictures"
+        " FROM requests LEFT JOIN request_units USING (time, id)",
+        "CREATE VIEW whole_totals AS SELECT totals.*, ifnull(seconds, 0) AS seconds,"
+        " ifnull(characters, 0) AS characters, ifnull(pictures, 0) AS pictures"
+        " FROM totals LEFT JOIN total_units USING (day, key, model, worker)",
+    ),
 )
 
 # Old rows go a few at a time, so that no write takes long.
-_PRUNE: Final = (
-    "DELETE FROM requests WHERE rowid IN (SELECT rowid FROM requests WHERE time < ? LIMIT 5000)"
-)
+_PRUNE: Final = "DELETE FROM {0} WHERE rowid IN (SELECT rowid FROM {0} WHERE time < ? LIMIT 5000)"
 # Recent batches' ids are rows of `records`, since older releases refuse a changed schema.
 _NOTE_BATCH: Final = "INSERT OR IGNORE INTO records VALUES ('batch', ?, '{}')"
 _FORGET_BATCHES: Final = (
@@ -54,6 +65,27 @@ def _adding(table: str, keys: Sequence[str], counts: Sequence[str]) -> str:
     sums = ", ".join(f"{name} = {name} + excluded.{name}" for name in counts)
     conflict = f"ON CONFLICT ({', '.join(keys)}) DO UPDATE SET {sums}"
     return f"INSERT INTO {table} VALUES ({marks}) {conflict}"
+
+
+def _add_counts(db: sqlite3.Connection, batch: Batch) -> None:
+    """Requests' rows and the daily totals, each with its units in a second table if it has any."""
+    cut = -len(UNITS)
+    rows = [astuple(row) for row in batch.rows]
+    marks = ", ".join("?" * len(Row.__struct_fields__[:cut]))
+    db.executemany(f"INSERT INTO requests VALUES ({marks})", (row[:cut] for row in rows))
+    db.executemany(
+        _adding("request_units", ["time", "id"], UNITS),
+        (row[:2] + row[cut:] for row in rows if any(row[cut:])),
+    )
+    totals = [(group, astuple(counts)) for group, counts in batch.totals.items()]
+    db.executemany(
+        _adding("totals", Group._fields, Totals.__struct_fields__[:cut]),
+        (group + counts[:cut] for group, counts in totals),
+    )
+    db.executemany(
+        _adding("total_units", Group._fields, UNITS),
+        (group + counts[cut:] for group, counts in totals if any(counts[cut:])),
+    )
 
 
 def _write(db: sqlite3.Connection, record: Record) -> None:
@@ -144,12 +176,7 @@ class SqliteStore(Store):
             if not db.execute(_NOTE_BATCH, (batch.id,)).rowcount:
                 return
             db.execute(_FORGET_BATCHES)
-            marks = ", ".join("?" * len(Row.__struct_fields__))
-            db.executemany(f"INSERT INTO requests VALUES ({marks})", map(astuple, batch.rows))
-            db.executemany(
-                _adding("totals", Group._fields, Totals.__struct_fields__),
-                (group + astuple(totals) for group, totals in batch.totals.items()),
-            )
+            _add_counts(db, batch)
             db.executemany(
                 _adding("credits", ["owner"], Credit.__struct_fields__),
                 ((owner, *astuple(credit)) for owner, credit in batch.credits.items()),
@@ -158,17 +185,18 @@ class SqliteStore(Store):
                 _adding("spent", ["day", "caller"], ["tokens"]),
                 ((*place, tokens) for place, tokens in batch.spent.items()),
             )
-            db.execute(_PRUNE, (time.time() - ROW_DAYS * 86400,))
+            for table in ("requests", "request_units"):
+                db.execute(_PRUNE.format(table), (time.time() - ROW_DAYS * 86400,))
             db.execute("DELETE FROM spent WHERE day < ?", (day_of(time.time()),))
 
         await self._run(write)
 
     async def totals(self, since_day: str) -> dict[Group, Totals]:
-        rows = await self._select("SELECT * FROM totals WHERE day >= ?", since_day)
+        rows = await self._select("SELECT * FROM whole_totals WHERE day >= ?", since_day)
         return {Group(*row[:4]): Totals(*row[4:]) for row in rows}
 
     async def rows(self, limit: int) -> list[Row]:
-        query = "SELECT * FROM requests ORDER BY time DESC LIMIT ?"
+        query = "SELECT * FROM whole_requests ORDER BY time DESC LIMIT ?"
         return await self._run(lambda db: [Row(*row) for row in db.execute(query, (limit,))])
 
     async def credits(self) -> dict[str, Credit]:

@@ -34,7 +34,7 @@ class Sums:
 
     async def fill(self, part: dict[Group, Totals]) -> None:
         """For a store that is not SQLite itself."""
-        insert = f"INSERT INTO totals VALUES ({', '.join('?' * len(_COLUMNS))})"
+        insert = f"INSERT INTO whole_totals VALUES ({', '.join('?' * len(_COLUMNS))})"
         rows = (group + astuple(totals) for group, totals in part.items())
         await _in_thread(lambda: self._database.executemany(insert, rows))
 
@@ -43,7 +43,7 @@ class Sums:
         by = ", ".join(_LABELS[label] for label in labels)
         sums = ", ".join(f"sum({name})" for name in Totals.__struct_fields__)
         query = (
-            f"SELECT {by}, {sums} FROM totals LEFT JOIN names ON names.id = key"
+            f"SELECT {by}, {sums} FROM whole_totals LEFT JOIN names ON names.id = key"
             f" WHERE day >= ? GROUP BY {by} ORDER BY {by}"
         )
 
@@ -73,7 +73,7 @@ async def open_sums(path: str = "") -> AsyncIterator[Sums]:
     def connect() -> sqlite3.Connection:
         database = sqlite3.connect(path, timeout=10, check_same_thread=False)
         if not path:
-            database.execute(f"CREATE TABLE totals ({', '.join(_COLUMNS)})")
+            database.execute(f"CREATE TABLE whole_totals ({', '.join(_COLUMNS)})")
         return database
 
     database = await _in_thread(connect)

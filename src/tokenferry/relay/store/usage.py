@@ -7,8 +7,12 @@ from typing import Final, NamedTuple
 
 from msgspec import Struct, field
 
+from tokenferry.pipeline.operation import Unit
+
 #: How long a request's own row is kept. Its day's totals are kept for good.
 ROW_DAYS: Final = 30
+#: The last fields of both `Row` and `Totals`. Stores keep them apart, unseen by release 0.1.0.
+UNITS: Final = tuple(unit.value for unit in Unit)
 
 
 def day_of(unix_time: float) -> str:
@@ -32,6 +36,9 @@ class Row(Struct, gc=False):
     first_token_ms: int = 0
     total_ms: int = 0
     attempts: int = 0
+    seconds: int = 0
+    characters: int = 0
+    pictures: int = 0
 
 
 class Group(NamedTuple):
@@ -48,6 +55,9 @@ class Totals(Struct, gc=False):
     output: int = 0
     cached: int = 0
     total_ms: int = 0
+    seconds: int = 0
+    characters: int = 0
+    pictures: int = 0
 
     def add(self, more: "Totals") -> None:
         self.requests += more.requests
@@ -56,6 +66,9 @@ class Totals(Struct, gc=False):
         self.output += more.output
         self.cached += more.cached
         self.total_ms += more.total_ms
+        self.seconds += more.seconds
+        self.characters += more.characters
+        self.pictures += more.pictures
 
 
 class Credit(Struct):
@@ -71,5 +84,5 @@ class Batch(Struct):
     totals: dict[Group, Totals] = {}
     #: By owner.
     credits: dict[str, Credit] = {}
-    #: Tokens by day and caller, which daily quotas go by.
+    #: What daily quotas go by: amounts by day and account, as in `access/quotas.py`.
     spent: Counter[tuple[str, str]] = field(default_factory=Counter)

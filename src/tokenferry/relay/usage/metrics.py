@@ -7,7 +7,7 @@ from typing import Final
 import prometheus_client as prometheus
 from prometheus_client import Counter, Gauge, Histogram
 
-from tokenferry.relay.store.usage import Row
+from tokenferry.relay.store.usage import UNITS, Row
 
 #: Strangers choose model names, so any after these many are counted as "other".
 _MOST_MODELS: Final = 100
@@ -23,6 +23,7 @@ class Metrics:
         labels = "dialect", "outcome"
         self._requests = counter("tokenferry_requests", "Requests that ended.", labels)
         self._tokens = counter("tokenferry_tokens", "Tokens read and written.", ("model", "kind"))
+        self._units = counter("tokenferry_units", "Work other than tokens.", ("model", "unit"))
         self._retries = counter("tokenferry_retries", "Attempts after the first.")
         self._queue, self._first, self._total = (
             Histogram(f"tokenferry_{name}_seconds", about, buckets=_SECONDS, registry=registry)
@@ -46,6 +47,9 @@ class Metrics:
         for kind, count in (("input", row.input), ("output", row.output), ("cached", row.cached)):
             if count:
                 self._tokens.labels(model, kind).inc(count)
+        for unit in UNITS:
+            if count := getattr(row, unit):
+                self._units.labels(model, unit).inc(count)
         if row.attempts > 1:
             self._retries.inc(row.attempts - 1)
         self._queue.observe(row.queue_ms / 1000)

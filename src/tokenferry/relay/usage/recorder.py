@@ -6,9 +6,11 @@ from typing import Final, NoReturn
 
 import trio
 
+from tokenferry.pipeline.operation import Unit
 from tokenferry.relay.access.caller import Caller
+from tokenferry.relay.access.quotas import TOKENS_PER, charges
 from tokenferry.relay.store.base import Store, StoreError
-from tokenferry.relay.store.usage import Batch, Credit, Group, Row, Totals, day_of
+from tokenferry.relay.store.usage import UNITS, Batch, Credit, Group, Row, Totals, day_of
 from tokenferry.relay.usage.history import History
 from tokenferry.relay.usage.metrics import Metrics
 from tokenferry.runtime.logs import log
@@ -19,6 +21,7 @@ _CREDIT_SECONDS: Final = 10.0
 _MOST_ROWS: Final = 100_000
 #: A backlog is saved in parts, since packing it for Valkey is work for the event loop.
 _ROWS_AT_ONCE: Final = 1000
+_ALWAYS_LOGGED: Final = Row.__struct_fields__[1 : -len(UNITS)]
 
 
 class UsageRecorder:
@@ -53,21 +56,32 @@ class UsageRecorder:
         key = caller.key.id if caller.key else ""
         self._add(Row(time.time(), secrets.token_hex(12), key, dialect, outcome))
 
-    def record(self, row: Row, caller: Caller, served: dict[str, int], used_credit: bool) -> None:
-        """`served` is the tokens by the owner of the worker that wrote them."""
-        self._add(row)
-        if caller.key or caller.terms.tokens_per_day:
-            self._open.spent[day_of(row.time), caller.id] += row.input + row.output
+    def record(
+        self,
+        row: Row,
+        caller: Caller,
+        served: dict[str, int],
+        used_credit: bool,
+        unit: Unit | None = None,
+    ) -> None:
+        """`served` is the work, in tokens, by the owner of the worker that did it."""
+        self._add(row, unit)
+        used = getattr(row, unit) if unit else row.input + row.output
+        for account, amount in charges(caller, unit, used).items():
+            self._open.spent[day_of(row.time), account] += amount
         if caller.key is None:  # anyone can be that caller, the worker's owner included
             return
         for owner, tokens in served.items():
             if owner != caller.owner and tokens:
                 self._credit(owner, Credit(earned=tokens))
         if used_credit and caller.owner:
-            self._credit(caller.owner, Credit(spent=row.output))
+            self._credit(
+                caller.owner, Credit(spent=used * TOKENS_PER[unit] if unit else row.output)
+            )
 
-    def _add(self, row: Row) -> None:
-        log.info("request", **{name: getattr(row, name) for name in Row.__struct_fields__[1:]})
+    def _add(self, row: Row, unit: Unit | None = None) -> None:
+        logged = (*_ALWAYS_LOGGED, unit.value) if unit else _ALWAYS_LOGGED
+        log.info("request", **{name: getattr(row, name) for name in logged})
         self._metrics.observe(row)
         if len(self._open.rows) < _MOST_ROWS:
             self._open.rows.append(row)
@@ -75,7 +89,8 @@ class UsageRecorder:
                 log.error("too much usage is held; further requests are kept only in the totals")
         failed = row.outcome not in ("ok", "hung_up")
         group = Group(day_of(row.time), row.key, row.model, row.worker)
-        totals = Totals(1, failed, row.input, row.output, row.cached, row.total_ms)
+        units = row.seconds, row.characters, row.pictures
+        totals = Totals(1, failed, row.input, row.output, row.cached, row.total_ms, *units)
         self._open.totals.setdefault(group, Totals()).add(totals)
 
     def _credit(self, owner: str, change: Credit) -> None:

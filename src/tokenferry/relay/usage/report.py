@@ -10,11 +10,11 @@ from typing import Final
 from tokenferry.relay.store.base import Store
 from tokenferry.relay.store.records import Key
 from tokenferry.relay.store.sums import open_sums
-from tokenferry.relay.store.usage import Group, day_of
+from tokenferry.relay.store.usage import UNITS, Group, day_of
 from tokenferry.turn.failure import invalid
 from tokenferry.turn.request import Json
 
-COUNTS: Final = ("requests", "failed", "input", "output", "cached", "mean_ms")
+COUNTS: Final = ("requests", "failed", "input", "output", "cached", "mean_ms", *UNITS)
 _FORMULA_STARTS: Final = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 #: Gives a report's next rows, or none at its end.
 NextPage = Callable[[], Awaitable[list[Json]]]
