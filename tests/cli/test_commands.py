@@ -48,7 +48,8 @@ async def test_keys_usage_and_status(stack, tmp_path, one_utc_day):
         ) as http:
             await join(stack, http, key=worker, name="[red]box")
             assert (await http.post("/v1/chat", json=chat_body())).status_code == 200
-            assert "[red]box" in await command("status", url, "--key", admin)
+            status = await command("status", url, "--key", admin)
+            assert "[red]box" in status and "generate, " in status
 
             shown = await command(
                 "key", "set", "[b]ann", "--concurrent", "none", "--models", "m,n", *data

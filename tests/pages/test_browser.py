@@ -153,6 +153,7 @@ def test_making_and_revoking_a_key(page, ferry):
     form.get_by_text("Limits").click()
     form.get_by_label("Models").fill("m, q*,")
     form.get_by_label("At once").fill("2")
+    form.get_by_label("Pictures a day").fill("5")
     form.get_by_label("Trusted workers only").check()
     form.get_by_label("Expires").fill("soon")
     button(page, "Make key").click()
@@ -160,7 +161,9 @@ def test_making_and_revoking_a_key(page, ferry):
     form.get_by_label("Expires").fill("30d")
     button(page, "Make key").click()
     row = page.locator("#keys tr", has_text="laptop")
-    expect(row).to_contain_text(re.compile(r"m, q\* · 2 at once · private\s+in 30 d"))
+    expect(row).to_contain_text(
+        re.compile(r"m, q\* · 2 at once · 5 pictures a day · private\s+in 30 d")
+    )
     headers = bearer(page.locator("#secret").inner_text())
     assert ferry(relay.chat, headers=headers).status_code == 200
     button(page, "Revoke laptop").click()

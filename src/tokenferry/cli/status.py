@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from tokenferry.cli.common import print_json, print_table
 from tokenferry.cli.options import with_settings
-from tokenferry.relay.admin.overview import Overview, WorkerView
+from tokenferry.relay.admin.overview import Overview, RequestView, WorkerView
 from tokenferry.runtime.addresses import RELAY_PORT, is_loopback, parse_url
 from tokenferry.runtime.settings import UsageError, about
 
@@ -33,8 +33,11 @@ def status(
     print(f"{counts} Tokens a second: {rate:,.0f}.\n")
     print_table(
         "Models",
-        ("model", "workers", "slots", "busy", "waiting"),
-        ((key, x.workers, x.slots, x.busy, x.waiting) for key, x in sorted(now.loads.items())),
+        ("model", "workers", "slots", "busy", "waiting", "abilities"),
+        (
+            (key, x.workers, x.slots, x.busy, x.waiting, ", ".join(x.abilities))
+            for key, x in sorted(now.loads.items())
+        ),
     )
     print()
     print_table(
@@ -58,12 +61,16 @@ def status(
         print()
         print_table(
             "Requests",
-            ("id", "caller", "model", "worker", "tokens", "seconds"),
+            ("id", "caller", "model", "worker", "tokens", "seconds", "asked"),
             (
-                (r.id, r.caller, r.model, r.worker or "(waiting)", r.tokens, r.seconds)
+                (r.id, r.caller, r.model, r.worker or "(waiting)", r.tokens, r.seconds, _asked(r))
                 for r in now.requests
             ),
         )
+
+
+def _asked(request: RequestView) -> str:
+    return f"{request.unit}: {request.units:,}" if request.unit else ""
 
 
 def _state(worker: WorkerView) -> str:

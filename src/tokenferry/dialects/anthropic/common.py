@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 from typing import Final
 
+from tokenferry.dialects.abilities import listed
 from tokenferry.turn.failure import Failure
 from tokenferry.turn.models import Listing, plain_name
 from tokenferry.turn.request import Json
@@ -34,10 +35,12 @@ def model_entry(listing: Listing) -> Json:
         "created_at": datetime.fromtimestamp(listing.since, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         "lifecycle": "active",
         "max_input_tokens": listing.model.context,
+        "abilities": listed(listing.model.abilities),
     }
 
 
 def model_list(listings: list[Listing]) -> Json:
-    entries = [model_entry(listing) for listing in listings]
+    """This API only chats, so its clients offer whatever is listed as a chat model."""
+    entries = [model_entry(each) for each in listings if "generate" in each.model.abilities]
     first, last = (entries[0]["id"], entries[-1]["id"]) if entries else (None, None)
     return {"data": entries, "has_more": False, "first_id": first, "last_id": last}

@@ -3,6 +3,7 @@
 import re
 from typing import Final
 
+from tokenferry.dialects.abilities import listed
 from tokenferry.dialects.wire import present
 from tokenferry.turn.failure import Failure
 from tokenferry.turn.models import THINKING, Listing, plain_name
@@ -72,6 +73,7 @@ def model_entry(listing: Listing) -> Json:
         outputTokenLimit=model.context,
         supportedGenerationMethods=methods,
         thinking=THINKING in model.abilities,
+        abilities=listed(model.abilities),
     )
 
 

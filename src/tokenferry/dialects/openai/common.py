@@ -4,6 +4,7 @@ from typing import Annotated, Any, Final
 
 from msgspec import Meta, Struct
 
+from tokenferry.dialects.abilities import listed
 from tokenferry.dialects.wire import (
     LooseTokenLimit,
     Stops,
@@ -66,6 +67,7 @@ def model_entry(listing: Listing) -> Json:
         "owned_by": "tokenferry",
         "instances": listing.instances,
         "context_length": listing.model.context,
+        "abilities": listed(listing.model.abilities),
     }
 
 

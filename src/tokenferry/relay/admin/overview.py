@@ -7,6 +7,7 @@ from typing import Final
 import trio
 from msgspec import Struct
 
+from tokenferry.dialects.abilities import listed
 from tokenferry.link.frames import Gpu
 from tokenferry.relay.requests.handler import Handlers
 from tokenferry.relay.usage.history import History, Sample
@@ -45,6 +46,9 @@ class RequestView(Struct):
     worker: str | None  # None while it waits
     tokens: int
     seconds: float
+    #: The work that was asked for, where that is not counted in tokens.
+    units: int = 0
+    unit: str | None = None
 
 
 class Load(Struct):
@@ -54,6 +58,7 @@ class Load(Struct):
     slots: int = 0
     busy: int = 0
     waiting: int = 0
+    abilities: list[str] = []
 
 
 class Overview(Struct):
@@ -96,7 +101,8 @@ def look(relay_id: str, fleet: Fleet, handlers: Handlers, history: History) -> O
         seats = [seat for seat in pool.seats.values() if not seat.engine.remote]
         workers = {handle_of(seat.engine).worker for seat in seats}
         busy, slots = sum(seat.load[0] for seat in seats), sum(seat.load[1] for seat in seats)
-        loads[key] = Load(len(workers), slots, busy, pool.waiting)
+        abilities = listed(frozenset().union(*(seat.model.abilities for seat in seats)))
+        loads[key] = Load(len(workers), slots, busy, pool.waiting, abilities)
     now = trio.current_time()
     requests = [
         RequestView(
@@ -107,6 +113,8 @@ def look(relay_id: str, fleet: Fleet, handlers: Handlers, history: History) -> O
             handler.worker or None,
             handler.transcript.tokens,
             round(now - handler.arrived, 1),
+            handler.request.units,
+            handler.request.operation.unit,
         )
         for handler in itertools.islice(handlers.values(), _REQUESTS_SHOWN)
     ]
@@ -122,6 +130,7 @@ def merge(parts: list[Overview]) -> Overview:
             total = loads.setdefault(key, Load())
             for name in Load.__struct_fields__:
                 setattr(total, name, getattr(total, name) + getattr(load, name))
+            total.abilities = listed(total.abilities)  # each once
         for sample in part.history:
             steps.setdefault(sample.time, []).append(sample)
     history = []

@@ -4,6 +4,8 @@ from typing import Final
 
 import jinja2
 
+from tokenferry.dialects.abilities import listed
+
 _UNITS: Final = ((10**12, "T"), (10**9, "B"), (10**6, "M"), (10**3, "k"))
 _SPANS: Final = ((86400, "d"), (3600, "h"), (60, "min"))
 
@@ -32,7 +34,7 @@ _templates: Final = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.filters |= {"compact": compact, "span": span, "counted": counted}
+_templates.filters |= {"compact": compact, "span": span, "counted": counted, "listed": listed}
 
 
 def render(template: str, **values: object) -> str:
