@@ -10,6 +10,7 @@ from tests.support.engine import Hold, InBand, Refuse
 from tests.support.keys import bearer
 from tests.support.processes import started
 from tests.support.wires import End, Say, Think
+from tokenferry.relay.store.records import Invite
 
 MARKUP = "<img src=x onerror=alert(1)>'\"&lt;"
 CLOSED = {"open": False, "trust_all_workers": False}
@@ -169,6 +170,18 @@ def test_making_and_revoking_a_key(page, ferry):
     button(page, "Revoke laptop").click()
     expect(row).to_contain_text("revoked")
     assert ferry(relay.chat, headers=headers).status_code == 401
+
+
+def test_an_invite_takes_quotas(page, ferry):
+    relay, _ = closed_relay(ferry)
+    open_admin(page, ferry, relay)
+    form = page.locator("#new-invite")
+    form.get_by_text("quotas").click()
+    form.get_by_label("Seconds transcribed a day").fill("600")
+    button(page, "Make invite").click()
+    expect(page.locator("#invite-link")).to_contain_text("/join/")
+    [invite] = ferry(relay.core.store.all, Invite)
+    assert invite.terms.seconds_per_day == 600
 
 
 def test_cancel_and_drain(page, ferry):
