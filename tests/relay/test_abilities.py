@@ -11,14 +11,14 @@ from tokenferry.turn.models import Model
 CHAT = ["generate", "embed", "tools", "vision"]
 
 
-async def test_each_list_has_abilities_and_offers_only_chat_models_for_chat(stack):
+async def test_each_list_says_what_its_models_do(stack):
     relay = await stack.relay()
 
     def use_sdks():
         found = {model.id: model.abilities for model in openai_sdk(relay.url).models.list()}
         assert found == {"m": CHAT, "voice": ["speak"]}
         models = anthropic_sdk(relay.url).models
-        assert {model.id: model.abilities for model in models.list()} == {"m": CHAT}
+        assert {model.id: model.abilities for model in models.list()} == found
         assert models.retrieve("voice").abilities == ["speak"]
         client = gemini_sdk(relay.url)
         assert [bool(model.supported_actions) for model in client.models.list()] == [True, False]

@@ -10,7 +10,7 @@ from tokenferry.turn.failure import Failure
 Json = dict[str, Any]
 Operation = Literal[
     "generate", "embed", "rerank", "count", "describe",
-    "transcribe", "speak", "draw", "infill", "tokenize",
+    "transcribe", "speak", "draw", "tokenize",
 ]  # fmt: skip
 Role = Literal["system", "user", "assistant"]
 

@@ -2,8 +2,9 @@
 
 import contextlib
 
+from tokenferry.dialects.abilities import listed
 from tokenferry.runtime.terminal import printable
-from tokenferry.turn.models import THINKING, TOOLS, VISION, Model, plain_name
+from tokenferry.turn.models import Model, plain_name
 
 
 def say(text: str) -> None:
@@ -13,8 +14,5 @@ def say(text: str) -> None:
 
 
 def describe_model(model: Model) -> str:
-    can = [
-        a for a in ("generate", "embed", "rerank", TOOLS, VISION, THINKING) if a in model.abilities
-    ]
     context = [f"context {model.context}"] if model.context else []
-    return f"{plain_name(model.name)} ({', '.join(can + context)})"
+    return f"{plain_name(model.name)} ({', '.join(listed(model.abilities) + context)})"

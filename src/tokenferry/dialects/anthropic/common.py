@@ -40,7 +40,6 @@ def model_entry(listing: Listing) -> Json:
 
 
 def model_list(listings: list[Listing]) -> Json:
-    """This API only chats, so its clients offer whatever is listed as a chat model."""
-    entries = [model_entry(each) for each in listings if "generate" in each.model.abilities]
+    entries = [model_entry(listing) for listing in listings]
     first, last = (entries[0]["id"], entries[-1]["id"]) if entries else (None, None)
     return {"data": entries, "has_more": False, "first_id": first, "last_id": last}
