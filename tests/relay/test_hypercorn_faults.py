@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import random
 import struct
 
@@ -14,6 +15,7 @@ from tests.support.raw import RawClient, body_of, http_request, raw_worker, upgr
 from tests.support.stack import chat_body, pass_time, text_of, until
 from tests.support.wires import Say
 from tokenferry.link.frames import MAX_MESSAGE
+from tokenferry.relay.hypercorn_patches import shedding
 from tokenferry.turn.events import Done, TextDelta
 
 
@@ -190,6 +192,7 @@ async def test_a_lasting_crowd_is_refused_unread_and_a_burst_is_not(stack, monke
     assert {reply[9:12] for reply in await all_at_once(request)} == {b"200"}
     await until(lambda: not relay.core.flights)
     monkeypatch.setattr(shedder, "shedding", True)
+    monkeypatch.setattr(shedding, "_CALM_SECONDS", math.inf)  # they are seconds of real time
     refused = [reply for reply in await all_at_once(request) if reply[9:12] == b"503"]
     assert 0 < len(refused) == shedder.refused < 40
     assert json.loads(body_of(refused[0]))["type"] == "error"
