@@ -219,7 +219,23 @@ def _chunk(data):
     return b"%x\r\n%b\r\n" % (len(data), data) if data else b""
 
 
+async def _send_pieces(stream, status, steps, headers):
+    """Each step is bytes, `Hold` or `Die`."""
+    lines = "".join(f"{name}: {content}\r\n" for name, content in headers.items())
+    await stream.send_all(
+        f"HTTP/1.1 {status} X\r\ntransfer-encoding: chunked\r\n{lines}\r\n".encode()
+    )
+    for step in steps:
+        if isinstance(step, Die):
+            return
+        await (step.released.wait() if isinstance(step, Hold) else stream.send_all(_chunk(step)))
+    await stream.send_all(b"0\r\n\r\n")
+
+
 async def _send_json(stream, status, value, headers=None):
+    if isinstance(value, tuple):
+        await _send_pieces(stream, status, value, headers or {})
+        return
     body = value if isinstance(value, bytes) else json.dumps(value).encode()
     headers = {"content-type": "application/json", "content-length": len(body), **(headers or {})}
     lines = "".join(f"{name}: {content}\r\n" for name, content in headers.items())

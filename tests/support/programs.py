@@ -21,6 +21,7 @@ CACHE = platformdirs.user_cache_path("tokenferry-tests")
 _CONDA = {
     "ollama": ("ollama", "==0.24.0", "cpu*"),
     "llama-server": ("llama.cpp", "==9222", "cpu*"),
+    "whisper-server": ("whisper.cpp", "==1.8.3", "*"),
     "nginx": ("nginx", "1.31.*", "*"),
     "valkey-server": ("valkey-server", "9.*", "*"),
     "node": ("nodejs", "22.*", "*"),
@@ -31,6 +32,7 @@ _NPM = {
     "gemini": ("@google/gemini-cli", "0.72.0"),
 }
 _VLLM = "vllm==0.35.0"
+_PIPER = "piper-tts[http]==1.8.0"
 _PYTHON_ENGINES = Path(__file__).with_name("python-engines.lock")
 
 T = TypeVar("T")
@@ -121,6 +123,16 @@ def python_engine(name: str) -> Path:
 
     pins = hashlib.sha256(_VLLM.encode() + _PYTHON_ENGINES.read_bytes()).hexdigest()
     return cached(f"python-engines-{pins[:12]}", build) / "bin" / name
+
+
+def piper_python() -> Path:
+    """The interpreter of a virtual environment that has Piper and its server."""
+
+    def build(folder: Path) -> None:
+        run([sys.executable, "-m", "venv", folder])
+        run([folder / "bin" / "python", "-m", "pip", "install", "--quiet", _PIPER])
+
+    return cached(f"piper-{_PIPER.partition('==')[2]}", build) / "bin" / "python"
 
 
 async def _install(spec: str, prefix: str) -> None:

@@ -38,3 +38,5 @@ class Dialect:
     writer: type[Writer]
     error: ErrorShape
     engine: EngineSide | None = None
+    #: From a body and its content type to its fields, for a route that takes more than JSON.
+    parse: Callable[[bytes, str], Json] | None = None

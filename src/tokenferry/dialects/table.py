@@ -3,7 +3,16 @@
 import re
 from typing import Final
 
-from tokenferry.dialects import anthropic, editors, gemini, ollama, openai, responses, textgen
+from tokenferry.dialects import (
+    anthropic,
+    editors,
+    gemini,
+    media,
+    ollama,
+    openai,
+    responses,
+    textgen,
+)
 from tokenferry.dialects.dialect import Dialect
 from tokenferry.dialects.large.census import MAX_NON_NUMBERS
 from tokenferry.dialects.large.dumping import dump
@@ -34,6 +43,7 @@ DIALECTS: Final = {
         textgen.CHAT,
         textgen.COUNT,
         *editors.DIALECTS,
+        *media.PATHS,
     )
 }
 #: About a million tokens. Tools are measured and hashed whole, in calls that nothing interrupts.
@@ -49,9 +59,9 @@ def read_request(dialect: Dialect, body: bytes) -> tuple[Json, Request]:
     return fields, request
 
 
-def read_leniently(dialect: Dialect, body: bytes) -> tuple[Json, Request]:
+def read_leniently(dialect: Dialect, body: bytes, content_type: str = "") -> tuple[Json, Request]:
     """Raise only for what stops routing or a guard. Other faults are the request's `objections`."""
-    fields = parse_body(body)
+    fields = dialect.parse(body, content_type) if dialect.parse else parse_body(body)
     try:
         request = dialect.read(fields)
         request.dialect = dialect.name

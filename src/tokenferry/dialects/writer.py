@@ -63,6 +63,14 @@ class StreamWriter(Writer):
         return self.comment
 
 
+class RawWriter(Writer):
+    """One reply that is bytes alone, which the client gets as they come."""
+
+    @abstractmethod
+    def type_of(self, head: bytes) -> str:
+        """The content type of a reply that begins so, from a fixed list."""
+
+
 def extra_fields(extra: Extra | Block | None) -> Json:
     fields = object_arguments(extra.data.decode(errors="replace")) if extra else {}
     if fields is None:

@@ -145,7 +145,7 @@ class Start(_Frame, tag=6):
     continuation: str = ""
     #: Replaces the body's limit on output tokens.
     max_tokens: Count | None = None
-    #: The few client headers that may reach an engine.
+    #: The few client headers that may reach an engine, and the content type of a form.
     headers: Annotated[dict[Word, Annotated[str, Meta(max_length=1024)]], Meta(max_length=8)] = {}
 
 

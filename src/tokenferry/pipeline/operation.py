@@ -7,6 +7,7 @@ from typing import Any, Final
 
 from tokenferry.dialects.dialect import Dialect
 from tokenferry.dialects.large.dumping import dump
+from tokenferry.dialects.media import multipart
 from tokenferry.dialects.table import read_leniently
 from tokenferry.dialects.wire import parsed_size
 from tokenferry.turn.events import DELTAS, CallStart, Choice, Extra, Opaque, Signature, Vector
@@ -29,8 +30,8 @@ class Unit(StrEnum):
 
 
 def read_json(dialect: Dialect, body: bytes, content_type: str) -> Request:
-    """The content type is ignored, since curl calls any body a form."""
-    return read_leniently(dialect, body)[1]
+    """Only a dialect that takes files heeds the content type, since curl calls any body a form."""
+    return read_leniently(dialect, body, content_type)[1]
 
 
 def write_json(reply: object) -> tuple[str, bytes]:
@@ -64,6 +65,8 @@ class Operation:
     continued: bool = False
     #: Where no engine answers, the measure of the request stands in for the answer.
     estimated: bool = False
+    #: An engine may have one of its routes and lack another, so those that name the route go first.
+    prefers_route: bool = False
     #: The dialects to translate into for a worker that cannot read the client's, best first.
     common_dialects: Callable[[Request], tuple[str, ...]] = lambda request: ()
 
@@ -103,4 +106,25 @@ DESCRIBE: Final = Operation(
     billed=Billed.NOTHING,
     slotless_seconds=10,
     retried=False,
+)
+TRANSCRIBE: Final = Operation(
+    name="transcribe",
+    verb="transcribe speech",
+    weigh=len,
+    write=lambda body: body,
+    events=(Opaque, Extra),
+    unit=Unit.SECONDS,
+    prefers_route=True,
+)
+SPEAK: Final = Operation(
+    name="speak", verb="speak", write=lambda body: body, events=(Opaque,), unit=Unit.CHARACTERS
+)
+DRAW: Final = Operation(
+    name="draw",
+    verb="draw pictures",
+    weigh=multipart.weigh,
+    write=lambda body: body,
+    events=(Opaque, Extra),
+    unit=Unit.PICTURES,
+    prefers_route=True,
 )

@@ -6,6 +6,7 @@ from typing import Final
 
 from tokenferry.dialects import editors, gemini, responses
 from tokenferry.dialects.dialect import Dialect
+from tokenferry.dialects.media.multipart import is_form
 from tokenferry.dialects.table import DIALECTS
 from tokenferry.dialects.wire import dumps
 from tokenferry.link.frames import engine_headers
@@ -65,13 +66,16 @@ class ClientRequest:
         #: Whether tool calls are sent as they are written. None leaves that to the relay.
         self.stream_calls = _says(header, "x-tokenferry-stream-tool-arguments")
         self._content_type = header("content-type") or ""
+        if dialect.parse and is_form(self._content_type):  # the worker needs its boundary
+            self.engine_headers["content-type"] = self._content_type
 
         self.needs = measure.needs
         #: It needs one of these abilities too, if there are any. The best is first.
         self.needs_one_of = _ways_to_carry(parsed, dialect.name)
         #: Abilities to prefer, where some engine has them.
         self.wishes = measure.wishes.union(
-            [RAW] if parsed.prompt is not None else [PREFILL] if parsed.prefill else []
+            [RAW] if parsed.prompt is not None else [PREFILL] if parsed.prefill else [],
+            [dialect.name] * operation.prefers_route,
         )
         if dialect is editors.INFILL:  # only llama-server reads `input_extra`
             self.wishes |= {dialect.name}

@@ -14,6 +14,7 @@ from tokenferry.relay.web.routes import (
     catalog,
     editors,
     inference,
+    media,
     pages,
     service,
     textgen,
@@ -42,7 +43,7 @@ class RelayApp(QuartTrio):
     def __init__(self) -> None:
         super().__init__("tokenferry.relay", static_folder=None)
         self.config["MAX_CONTENT_LENGTH"] = None  # routes read bodies themselves, within limits
-        for module in (inference, editors, textgen, catalog, service, workers, admin, pages):
+        for module in (inference, editors, media, textgen, catalog, service, workers, admin, pages):
             self.register_blueprint(module.routes)
         self.before_request(self._admit)
         self.before_websocket(self._admit)

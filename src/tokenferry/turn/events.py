@@ -71,7 +71,7 @@ class Vector(_Event, tag=7):
 
 
 class Opaque(_Event, tag=8):
-    data: bytes  # a piece of a JSON reply that needs no translation
+    data: bytes  # a piece of a reply that needs no translation: JSON, text, audio or a picture
 
 
 class Dropped(_Event, tag=9):

@@ -26,6 +26,10 @@ _NOT_BASE64: Final = "is neither a URL nor base64"
 _SCHEME: Final = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]{0,30}:")
 
 
+def image_type(data: bytes | memoryview) -> str | None:
+    return next((name for name, magic in _MAGIC.items() if magic.match(data)), None)
+
+
 def read_image(source: str, field: str, media_type: str | None = None) -> Image:
     """The bytes decide the type where they can, because clients often mislabel it."""
     if head := _DATA_URL.match(source):
@@ -36,8 +40,7 @@ def read_image(source: str, field: str, media_type: str | None = None) -> Image:
         return Image(media_type or "", url=source)
 
     data = _standard_base64(source, head.end() if head else 0, field)
-    start = binascii.a2b_base64(data[:24])
-    sniffed = next((name for name, magic in _MAGIC.items() if magic.match(start)), None)
+    sniffed = image_type(binascii.a2b_base64(data[:24]))
     if not (media_type := sniffed or media_type):
         raise invalid(field, f"is not an image of a known type ({', '.join(_MAGIC)})")
     return Image(media_type.lower(), data)

@@ -11,6 +11,7 @@ Name = Annotated[
     str, Meta(min_length=1, max_length=256, pattern=r"\A[^\x00-\x1f\x7f-\x9f\u202a-\u202e]+\Z")
 ]
 Word = Annotated[str, Meta(max_length=64, pattern=r"\A[\w .+:/-]*\Z")]
+MAX_VOICES: Final = 256
 
 # Abilities. A model also lists the operations it performs and the dialects its engine speaks.
 TOOLS: Final = "tools"
@@ -48,6 +49,8 @@ class Model(Struct, frozen=True, omit_defaults=True):
     slots: Annotated[int, Meta(ge=0, le=8192)] | None = None
     #: The most tokens in one answer, where that is less than the context.
     max_output: Annotated[int, Meta(ge=1, le=2**31)] | None = None
+    #: Those that it speaks in, where its engine lists them.
+    voices: Annotated[tuple[Name, ...], Meta(max_length=MAX_VOICES)] = ()
 
 
 class Listing(Struct):

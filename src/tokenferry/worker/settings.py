@@ -13,8 +13,11 @@ from tokenferry.turn.models import Name
 
 EngineKind = Literal[
     "auto", "ollama", "llama.cpp", "vllm", "sglang", "lmstudio", "mlx-lm", "transformers", "openai",
-    "responses", "anthropic", "gemini", "mlx",
+    "responses", "anthropic", "gemini", "mlx", "whisper.cpp", "piper", "stable-diffusion.cpp",
 ]  # fmt: skip
+Ability = Literal[
+    "generate", "embed", "rerank", "transcribe", "speak", "draw", "tools", "vision", "thinking"
+]
 Slots = Annotated[int, about("", ge=1, le=MAX_SLOTS)]
 Context = Annotated[int, about("", ge=128, le=2**24)]
 Prefill = Literal["auto", "yes", "no"]
@@ -26,7 +29,7 @@ class ExtraModel(Struct, kw_only=True):
     """A model that its engine does not list, or lists wrongly."""
 
     abilities: Annotated[
-        list[Literal["generate", "embed", "rerank", "tools", "vision", "thinking"]],
+        list[Ability],
         about("", min_length=1),
     ] = field(default_factory=lambda: ["generate"])
     context: Context | None = None
@@ -62,7 +65,9 @@ class EngineSettings(Struct, kw_only=True):
         str | None,
         about("For an MLX runner: a .jinja file, tokenizer_config.json or model folder."),
     ] = None
-    model_name: Annotated[str | None, about("For an MLX runner: what to call its model.")] = None
+    model_name: Annotated[
+        str | None, about("What to call the model of an engine that gives it no name.")
+    ] = None
     allow_urls: Annotated[
         bool, about("Let requests make the engine fetch URLs and open files.")
     ] = False

@@ -7,6 +7,7 @@ from tests.support.standins.azure import Azure
 from tests.support.standins.claude import ClaudeApi
 from tests.support.standins.groq import Groq
 from tests.support.standins.lm_studio import EarlyLmStudio, LmStudio
+from tests.support.standins.media import Routes, StableDiffusionCpp
 from tests.support.standins.mistral import Mistral
 from tests.support.standins.ollama import Ollama
 from tests.support.standins.openai_api import OpenAiApi
@@ -25,7 +26,9 @@ STANDINS = {
     "ollama-0.33": Ollama,
     "openai-api": OpenAiApi,
     "openrouter": OpenRouter,
+    "routes": Routes,
     "sglang": Sglang,
+    "stable-diffusion.cpp": StableDiffusionCpp,
     "together": Together,
     "vllm-0.35": Vllm,
     "vllm-early": EarlyVllm,

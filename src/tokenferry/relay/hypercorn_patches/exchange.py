@@ -56,7 +56,8 @@ class HttpExchange(TrioASGIHTTPConnection):
                     body = await response.get_data(as_text=False)
                     await self.respond(response.status_code, headers, body)
                 elif not self._ended:  # the handler broke off, so the stream must not end well
-                    self.connection.abort()
+                    # Under HTTP/1.0 a close is a good end, and only a reset is not.
+                    (self.connection.cut_off if version == "1.0" else self.connection.abort)()
                 self.nursery.cancel_scope.cancel()
         finally:
             del self.scope[SCOPE_KEY]

@@ -9,12 +9,12 @@ from urllib.parse import quote
 
 import trio
 
-from tokenferry.dialects.writer import StreamWriter
+from tokenferry.dialects.writer import RawWriter, StreamWriter
 from tokenferry.pipeline.request import ClientRequest
 from tokenferry.relay.hypercorn_patches.exchange import HttpExchange, SocketExchange
 from tokenferry.runtime.bodies import run_aside
-from tokenferry.turn.events import Done, Event
-from tokenferry.turn.failure import Failure
+from tokenferry.turn.events import Done, Event, Opaque
+from tokenferry.turn.failure import Failure, Kind
 from tokenferry.turn.reply import Reply
 
 #: Below the 60 s after which most proxies give up, and long enough for errors to keep their status.
@@ -115,6 +115,44 @@ def _size_of(reply: Reply) -> int:
         for block in blocks:
             size += _BLOCK_SIZE + len(block.data) + sum(map(len, block.pieces))
     return size
+
+
+class RawReply(ClientReply):
+    """Bytes as they are made. They have no room for a keep-alive, nor for an error."""
+
+    def __init__(self, exchange: HttpExchange, writer: RawWriter) -> None:
+        super().__init__()
+        self.headers = exchange.headers
+        self._exchange = exchange
+        self._writer = writer
+        self._pending = b""
+        self._must_end = False
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, Opaque):
+            self._pending += event.data
+        elif not (self.begun or self._pending):
+            raise Failure(Kind.ENGINE_ERROR, "the worker sent an empty reply")
+        self._must_end = type(event) is Done
+
+    def restart(self) -> None:
+        self._pending = b""
+
+    def flush_nowait(self, now: float) -> bool:
+        return not (self._pending or self._must_end)
+
+    async def flush(self) -> None:
+        data, ending, self._pending, self._must_end = self._pending, self._must_end, b"", False
+        if data and not self.begun:
+            self.begun = True
+            await self._exchange.start_stream(self._writer.type_of(data), more_at_once=True)
+        if data or ending:
+            await (self._exchange.end(data) if ending else self._exchange.write(data))
+
+    async def fail(self, failure: Failure) -> None:
+        """A reply that has begun is left without its end, so the exchange aborts the connection."""
+        if not self.begun:
+            raise failure
 
 
 class _Stream(ClientReply):

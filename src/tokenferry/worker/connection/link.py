@@ -235,7 +235,8 @@ class Link:
     async def _serve(self, stream: _Stream, body: bytes) -> None:
         try:
             with stream.scope:
-                if is_light(body) or await self._has_room_to_parse(stream, body):
+                is_form = "content-type" in stream.start.headers  # its files are not copied
+                if is_form or is_light(body) or await self._has_room_to_parse(stream, body):
                     await self._run_job(stream.start, stream.sender, body)
         finally:
             self._forget(stream)

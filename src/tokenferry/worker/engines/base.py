@@ -12,9 +12,11 @@ from tokenferry.dialects.dialect import Dialect
 from tokenferry.pipeline.form import Form, Lessons
 from tokenferry.pipeline.limits import fitted_limit
 from tokenferry.pipeline.prepare import Incoming, Outgoing, choose_route, prepare, withhold
+from tokenferry.turn.failure import Failure, Kind
 from tokenferry.turn.models import Model, matches
 from tokenferry.turn.request import Json, Request
 from tokenferry.worker.engines.endpoint import Endpoint
+from tokenferry.worker.engines.media import MediaCall
 from tokenferry.worker.settings import EngineSettings
 
 #: Each makes a hosted API charge more than its usual price.
@@ -43,6 +45,8 @@ class Engine(ABC):
     known_form: ClassVar[Form] = {}
     #: What a model of this kind can do at best.
     most_abilities: ClassVar[frozenset[str]]
+    #: What more it can do for a model that its owner lists as able.
+    listed_abilities: ClassVar[frozenset[str]] = frozenset()
     #: By operation, for a kind that has no choice of route and takes no text prompt.
     route_for: ClassVar[dict[str, Dialect]] = {}
     default_slots: ClassVar[int] = 4
@@ -71,6 +75,10 @@ class Engine(ABC):
         """The dialects in which it could be given a request, best first."""
         route = self.route_for.get(incoming.request.operation)
         return [route] if route and incoming.request.prompt is None else []
+
+    def media_call(self, incoming: Incoming) -> MediaCall:
+        """How to ask it for speech or pictures. Notes in `request.dropped` what it will not see."""
+        raise Failure(Kind.UNABLE, f"this model's engine cannot {incoming.request.operation}")
 
     def form_for(self, model: str) -> Form:
         return {**self.known_form, **self.lessons.recall(model, trio.current_time())}
@@ -114,13 +122,18 @@ class Engine(ABC):
         return prepare(incoming, choose_route(incoming, self.routes), self._guarded, self.root)
 
     def _guarded(self, body: Json, request: Request, dialect: Dialect) -> None:
+        self.withhold_paid_options(body, request)
+        self.adjust(body, request, dialect)
+
+    def withhold_paid_options(self, body: Json, request: Request) -> None:
         if not self.settings.allow_paid_options:
             tiers = [
                 str(value).lower() for name, value in body.items() if name.casefold() in _TIER_NAMES
             ]
             dearer = any(tier not in _USUAL_TIERS for tier in tiers)
-            withhold(body, _PAID_OPTIONS + _TIER_NAMES * dearer, request)
-        self.adjust(body, request, dialect)
+            paid = _PAID_OPTIONS + _TIER_NAMES * dearer
+            # For speech, `speed` is how fast the voice talks.
+            withhold(body, set(paid) - {"speed"} if request.operation == "speak" else paid, request)
 
 
 def word(text: object) -> str:

@@ -6,6 +6,7 @@ from msgspec import structs
 
 from tokenferry.turn.models import THINKING, TOOLS, VISION, Model, model_key
 from tokenferry.worker.engines.base import Engine
+from tokenferry.worker.engines.media import BY_OPERATION
 from tokenferry.worker.settings import ExtraModel
 
 _OPTIONAL: Final = (TOOLS, VISION, THINKING)
@@ -16,8 +17,9 @@ def with_extra_models(engine: Engine, listed: list[Model]) -> list[Model]:
     known = {model_key(model.name): model for model in listed}
     extra = {model_key(name): (name, each) for name, each in engine.settings.extra_models.items()}
     shared = [m for m in listed if engine.shares(m.name) and model_key(m.name) not in extra]
+    possible = engine.most_abilities | engine.listed_abilities
     return shared + [
-        _described(known.get(key) or Model(name, frozenset()), each, engine.most_abilities)
+        _described(known.get(key) or Model(name, frozenset()), each, possible)
         for key, (name, each) in extra.items()
     ]
 
@@ -38,4 +40,6 @@ def _stated_as(ability: str) -> str:
     """The owner's word that covers an ability. `embed` covers the embedding dialects too."""
     if ability in _OPTIONAL:
         return ability
+    if operation := next((name for name, each in BY_OPERATION.items() if ability in each), None):
+        return operation
     return next((word for word in ("embed", "rerank") if word in ability), "generate")

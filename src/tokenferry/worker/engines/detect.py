@@ -1,5 +1,6 @@
 """Finding out what kind of engine is at an address."""
 
+from pathlib import PurePath
 from typing import Final
 
 import httpx2
@@ -11,13 +12,17 @@ from tokenferry.worker.engines.endpoint import Busy, Endpoint, KeyRefused, Unrea
 from tokenferry.worker.engines.gemini import Gemini
 from tokenferry.worker.engines.llama_cpp import LlamaCpp
 from tokenferry.worker.engines.lm_studio import LmStudio
+from tokenferry.worker.engines.media import MEDIA
 from tokenferry.worker.engines.mlx import MlxRunner
 from tokenferry.worker.engines.mlx_lm import MlxLm
 from tokenferry.worker.engines.ollama import Ollama
-from tokenferry.worker.engines.openai import OpenAiCompatible, Responses
+from tokenferry.worker.engines.openai import ASSUMED, OpenAiCompatible, Responses
+from tokenferry.worker.engines.piper import Piper
 from tokenferry.worker.engines.sglang import Sglang
+from tokenferry.worker.engines.stable_diffusion import StableDiffusionCpp
 from tokenferry.worker.engines.transformers import Transformers
 from tokenferry.worker.engines.vllm import Vllm
+from tokenferry.worker.engines.whisper_cpp import WhisperCpp
 from tokenferry.worker.settings import EngineSettings
 
 #: In the order in which they are tried. Several also answer as plain OpenAI, so that comes late.
@@ -31,10 +36,34 @@ KINDS: Final[tuple[type[Engine], ...]] = (
     Anthropic,
     Transformers,
     MlxLm,
+    StableDiffusionCpp,
     OpenAiCompatible,
     Responses,
     Gemini,
+    WhisperCpp,
+    Piper,
 )
+#: Words of a command that give its engine's kind away.
+_PROGRAMS: Final = {
+    "llama-server": LlamaCpp,
+    "ollama": Ollama,
+    "vllm": Vllm,
+    "sglang.launch_server": Sglang,
+    "mlx_lm.server": MlxLm,
+    "whisper-server": WhisperCpp,
+    "piper.http_server": Piper,
+    "sd-server": StableDiffusionCpp,
+}
+
+
+def likely_abilities(kind: str, argv: list[str]) -> frozenset[str]:
+    """Of an engine that the worker has not started yet, and so cannot ask."""
+    programs = (_PROGRAMS.get(PurePath(word).name.removesuffix(".exe")) for word in argv)
+    found = next(filter(None, (*(each for each in KINDS if each.kind == kind), *programs)), None)
+    if found in (WhisperCpp, Piper, StableDiffusionCpp):
+        return found.most_abilities
+    unknown = found in (None, OpenAiCompatible, Transformers)
+    return ASSUMED | {"count"} | (MEDIA if unknown else frozenset())
 
 
 async def detect(

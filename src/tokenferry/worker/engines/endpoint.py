@@ -1,5 +1,6 @@
 """Small questions to an engine, off the token path."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Final, TypeVar
 
@@ -14,6 +15,7 @@ from tokenferry.worker.engines.streaming import engine_tls, read_retry_after
 
 T = TypeVar("T")
 _QUESTION_SECONDS: Final = 10.0
+_FETCH_SECONDS: Final = 60.0
 
 
 class Unreachable(Exception):
@@ -54,6 +56,8 @@ class Endpoint:
         self._client = client
         self.address = address
         self.headers = {"User-Agent": "tokenferry", **headers}
+        #: The Server header of its latest answer.
+        self.server = ""
 
     async def call(
         self, path: str, body: object = None, seconds: float = _QUESTION_SECONDS
@@ -74,12 +78,37 @@ class Endpoint:
             raise Unreachable(str(error) if certificate else "nothing is listening") from None
         except httpx2.HTTPError as error:
             raise Unreachable(f"the connection failed ({type(error).__name__})") from None
+        self.server = response.headers.get("server", "")
         if response.is_error and refuses_key(response.status_code, response.text):
             raise KeyRefused("it wants a key, or another one: set --engine-key")
         status = response.status_code
         if status == 503 or (body is None and (status == 429 or status >= 500)):
             raise Busy(status, read_retry_after(response.headers.get("retry-after", "")))
         return status, response.content
+
+    async def fetch(self, url: str, limit: int) -> bytes | None:
+        """A file at the engine's own scheme, host and port. None for any other, or a redirect."""
+        origin, data = httpx2.URL(self.address.origin), bytearray()
+        headers = self.headers | {"Accept-Encoding": "identity"}
+        with contextlib.suppress(httpx2.HTTPError, httpx2.InvalidURL, ValueError):
+            target = origin.join(url)
+            if (target.scheme, target.host, target.port) != (
+                origin.scheme,
+                origin.host,
+                origin.port,
+            ):
+                return None
+            own = origin.copy_with(raw_path=target.raw_path)
+            with trio.move_on_after(_FETCH_SECONDS):
+                async with self._client.stream(
+                    "GET", own, headers=headers, follow_redirects=False
+                ) as response:
+                    async for piece in response.aiter_raw():
+                        if response.status_code != 200 or len(data) + len(piece) > limit:
+                            return None
+                        data += piece
+                    return bytes(data) or None
+        return None
 
     async def ask_if_there(self, path: str, shape: type[T]) -> T | None:
         """For a route that the engine can do without, whose faults must not withdraw its models."""

@@ -4,13 +4,14 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, Final
 
 import trio
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from tokenferry.dialects import anthropic, openai, responses
+from tokenferry.dialects import anthropic, media, openai, responses
 from tokenferry.dialects.dialect import Dialect
 from tokenferry.dialects.wire import section
 from tokenferry.pipeline import form
 from tokenferry.pipeline.prepare import Incoming, withhold
+from tokenferry.runtime.addresses import is_nearby
 from tokenferry.turn.failure import uncarried
 from tokenferry.turn.models import (
     FILES,
@@ -25,6 +26,13 @@ from tokenferry.turn.models import (
 )
 from tokenferry.turn.request import Json, Request
 from tokenferry.worker.engines.base import Discovery, Engine
+from tokenferry.worker.engines.media import (
+    MEDIA,
+    MediaCall,
+    found_lacking,
+    openai_body,
+    voice_names,
+)
 
 GENERATING: Final = frozenset(
     {"generate", RAW, PREFILL, LOGPROBS, openai.CHAT.name, openai.COMPLETIONS.name}
@@ -42,6 +50,8 @@ _HOST_OPTIONS: Final = (
 ).split()
 #: Stands for "no limit" where the context is unknown. Text completions would default to 16 tokens.
 _OPEN_LIMIT: Final = 4096
+#: So many models are offered with their engine's voices, which keeps an offer small.
+_MODELS_WITH_VOICES: Final = 16
 
 
 class _Provider(Struct):
@@ -83,12 +93,17 @@ class _OpenApi(Struct):
     paths: Json
 
 
+class _Voices(Struct):
+    voices: list[str | Json]
+
+
 _EITHER_LIST: Final[Any] = _Entries | list[Entry]  # Together's is a bare array
 
 
 class OpenAiCompatible(Engine):
     kind = "openai"
     most_abilities = ASSUMED | {FILES}
+    listed_abilities = MEDIA
     #: Where the first is missing the next is tried, which finds a model's dialect by itself.
     chat_routes: ClassVar[tuple[Dialect, ...]] = (
         openai.CHAT,
@@ -98,6 +113,7 @@ class OpenAiCompatible(Engine):
     #: It is vLLM or SGLang, whatever `--kind` says. They continue a prefill only when told to.
     _needs_continue_flag = False
     _recognised = False
+    _may_list_voices = True
 
     async def entries(self) -> list[Entry] | None:
         # A URL such as …/v1beta/openai is itself the root. One that ends in /api has lost that.
@@ -125,11 +141,28 @@ class OpenAiCompatible(Engine):
         self._recognised = True
         if (entries := await self.entries()) is None and not self.settings.extra_models:
             return None
-        return Discovery(self.default_slots, list(map(self._model, entries or ())))
+        models = list(map(self._model, entries or ()))
+        speakers = [model for model in models if "speak" in model.abilities][:_MODELS_WITH_VOICES]
+        if speakers and (voices := await self._voices()):
+            models = [structs.replace(m, voices=voices) if m in speakers else m for m in models]
+        return Discovery(self.default_slots, models)
+
+    async def _voices(self) -> tuple[str, ...]:
+        """As Kokoro-FastAPI lists them. An engine without the route is asked only once."""
+        path = f"{self.root}/audio/voices"
+        listed = await self.endpoint.ask_if_there(path, _Voices) if self._may_list_voices else None
+        self._may_list_voices = listed is not None
+        voices = listed.voices if listed else []
+        return voice_names(each.get("id") if isinstance(each, dict) else each for each in voices)
+
+    def assumed_media(self, model: str) -> frozenset[str]:
+        """None for an engine of a known kind, and none for a hosted API, where they cost money."""
+        plain = self.kind == OpenAiCompatible.kind
+        return MEDIA if plain and is_nearby(self.endpoint.address.host) else frozenset()
 
     def _model(self, entry: Entry) -> Model:
         learnt = self.lessons.recall(entry.id, trio.current_time())
-        abilities = self.most_abilities
+        abilities = self.most_abilities | (self.assumed_media(entry.id) - found_lacking(learnt))
         if form.no_route(openai.COMPLETIONS.name) in learnt:
             abilities -= {RAW}
         if route := next(
@@ -157,6 +190,16 @@ class OpenAiCompatible(Engine):
         request = incoming.request
         main = incoming.dialect in self.chat_routes and not request.prefill
         return main or bool(request.native_only)
+
+    def media_call(self, incoming: Incoming) -> MediaCall:
+        hosted, allowed = (
+            not is_nearby(self.endpoint.address.host),
+            self.settings.allow_host_options,
+        )
+        body = openai_body(incoming, hosted=hosted, allow_host_options=allowed)
+        self.withhold_paid_options(body, incoming.request)
+        withhold(body, () if allowed else _HOST_OPTIONS, incoming.request)
+        return MediaCall((self.root + media.PATHS[incoming.dialect],), body)
 
     def token_limit(self, incoming: Incoming, model: Model) -> int | None:
         request = incoming.request

@@ -23,6 +23,7 @@ from tokenferry.worker.engines.poller import READ_SIZE, Poller
 
 _CONNECT_SECONDS: Final = 10.0
 _MAX_HEAD: Final = 2**18
+_WRITE_SIZE: Final = 2**20
 
 
 @cache
@@ -83,6 +84,10 @@ class Response:
     @property
     def is_json(self) -> bool:
         return self._parsed.content_type.partition(b";")[0].strip() == b"application/json"
+
+    @property
+    def is_event_stream(self) -> bool:
+        return self._parsed.content_type.startswith(b"text/event-stream")
 
     @property
     def retry_after(self) -> int | None:
@@ -179,26 +184,37 @@ async def _connect(address: Address) -> trio.abc.Stream:
         raise Failure(Kind.ENGINE_UNREACHABLE, "the worker cannot reach its engine") from None
 
 
+async def _send(stream: trio.abc.Stream, pieces: list[bytes | memoryview]) -> None:
+    """A small request is one write. A large one is cut up, since TLS would copy it whole."""
+    for piece in [b"".join(pieces)] if sum(map(len, pieces)) <= READ_SIZE else pieces:
+        for at in range(0, len(piece), _WRITE_SIZE):
+            await stream.send_all(memoryview(piece)[at : at + _WRITE_SIZE])
+
+
 @contextlib.asynccontextmanager
 async def post(
-    poller: Poller, address: Address, path: str, headers: Mapping[str, str], body: bytes
+    poller: Poller,
+    address: Address,
+    path: str,
+    headers: Mapping[str, str],
+    body: bytes | list[bytes | memoryview],
+    content_type: str = "application/json",
 ) -> AsyncIterator[Response]:
     """Leaving the block closes the connection, which stops the engine."""
+    body = body if isinstance(body, list) else [body]
     lines = [
         f"POST {address.path}{path} HTTP/1.1",
         f"Host: {address.authority}",
-        "Content-Type: application/json",
-        f"Content-Length: {len(body)}",
+        f"Content-Type: {content_type}",
+        f"Content-Length: {sum(map(len, body))}",
         "Accept-Encoding: identity",
         *(f"{name}: {value}" for name, value in headers.items()),
     ]
     stream = await _connect(address)
     try:
         with contextlib.suppress(trio.BrokenResourceError):  # it may have refused before the end
-            head = "\r\n".join(lines).encode() + b"\r\n\r\n"
-            for data in (head + body,) if len(body) <= READ_SIZE else (head, body):
-                await stream.send_all(data)
-        body = data = b""  # so that a long answer does not keep its prompt in memory twice
+            await _send(stream, ["\r\n".join(lines).encode() + b"\r\n\r\n", *body])
+        body = b""  # so that a long answer does not keep its prompt in memory twice
         response = Response(stream, poller)
         await response.read_head()
         yield response

@@ -1,11 +1,22 @@
 """`transformers serve`, as of 5.27."""
 
-from tokenferry.dialects import openai
+import re
+from typing import Final
+
+from tokenferry.dialects import media, openai
 from tokenferry.dialects.dialect import Dialect
+from tokenferry.dialects.media.transcripts import no_such_format
 from tokenferry.pipeline import form
+from tokenferry.pipeline.prepare import Incoming
 from tokenferry.turn.models import LOGPROBS, PREFILL
 from tokenferry.turn.request import Json, Request
+from tokenferry.worker.engines.media import MediaCall, keep_only
 from tokenferry.worker.engines.openai import WRITING, OpenAiCompatible, name_ignored
+
+#: Its model list does not say which models take speech. Any other can be listed in `extra_models`.
+_TRANSCRIBER: Final = re.compile(
+    r"whisper|voxtral|parakeet|moonshine|speech|\basr\b", re.IGNORECASE
+)
 
 
 class Transformers(OpenAiCompatible):
@@ -24,6 +35,21 @@ class Transformers(OpenAiCompatible):
 
     async def recognise(self) -> bool:
         return {"/load_model", "/reset", "/v1/responses"} <= await self.documented_paths()
+
+    def assumed_media(self, model: str) -> frozenset[str]:
+        able = _TRANSCRIBER.search(model)
+        return frozenset(["transcribe", media.TRANSCRIPTIONS.name] if able else [])
+
+    def media_call(self, incoming: Incoming) -> MediaCall:
+        """It reads only the file. Its stream has no ending, so it is asked for a whole reply."""
+        request, call = incoming.request, super().media_call(incoming)
+        if request.operation == "transcribe":
+            if (wanted := request.reply_options["format"]) not in ("json", "text"):
+                raise no_such_format(wanted, "json and text")
+            call.body = keep_only(
+                call.body, request, ("file", "model"), ("response_format", "stream")
+            )
+        return call
 
     def adjust(self, body: Json, request: Request, dialect: Dialect) -> None:
         super().adjust(body, request, dialect)

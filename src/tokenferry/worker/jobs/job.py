@@ -3,7 +3,7 @@
 import heapq
 from typing import Final
 
-from tokenferry.dialects import gemini
+from tokenferry.dialects import gemini, media
 from tokenferry.dialects.engine_errors import read_error_body
 from tokenferry.dialects.ollama.request import is_load_only
 from tokenferry.dialects.table import DIALECTS, read_leniently
@@ -22,6 +22,7 @@ from tokenferry.worker.engines.monitor import EngineMonitor
 from tokenferry.worker.engines.poller import Poller
 from tokenferry.worker.jobs import prefill
 from tokenferry.worker.jobs.asking import Asking
+from tokenferry.worker.jobs.media import MediaJob
 from tokenferry.worker.jobs.sender import Sender
 
 #: So many of the longest inputs are embedded alone, to find which one was too long.
@@ -71,7 +72,11 @@ class Job:
     ) -> None:
         request = incoming.request
         request.model = model.name
-        if is_load_only(request) and incoming.dialect.name not in model.abilities:
+        if incoming.dialect in media.PATHS:
+            headers = engine.endpoint.headers | engine_headers(self._start.headers.get)
+            job = MediaJob(incoming, engine, self._sender, self._poller, self._monitor.freeze_watch)
+            await job.run(model, body, headers)
+        elif is_load_only(request) and incoming.dialect.name not in model.abilities:
             self._sender.put(Done())  # only Ollama loads on request
         elif request.operation == "count" and (tokens := await engine.count(request)) is not None:
             self._sender.put(Done(usage=Usage(tokens)))
@@ -87,7 +92,8 @@ class Job:
     async def _read(self, body: bytes) -> Incoming:
         if (dialect := DIALECTS.get(self._start.dialect)) is None:
             raise Failure(Kind.UNSUPPORTED, f"this worker does not read {self._start.dialect}")
-        fields, request = await read_aside(body, read_leniently, dialect, body)
+        content_type = self._start.headers.get("content-type", "")
+        fields, request = await read_aside(body, read_leniently, dialect, body, content_type)
         if request.fetches and not self._monitor.settings.allow_urls:
             reason = "this worker fetches no URL and opens no file; send the data inline, as base64"
             raise uncarried(request.fetches[0], reason)

@@ -16,9 +16,9 @@ from tokenferry.turn.failure import Failure, Kind
 from tokenferry.turn.models import Model, model_key, plain_name
 from tokenferry.worker.backoff import delays
 from tokenferry.worker.engines.base import Discovery, Engine
+from tokenferry.worker.engines.detect import likely_abilities
 from tokenferry.worker.engines.endpoint import KeyRefused, Unreachable, open_client
 from tokenferry.worker.engines.monitor import EngineMonitor
-from tokenferry.worker.engines.openai import ASSUMED
 from tokenferry.worker.notices import describe_model, say
 from tokenferry.worker.processes import Child, free_port, open_child
 from tokenferry.worker.processes.group import Group
@@ -74,7 +74,9 @@ class Supervisor(EngineMonitor):
         self._stopped.set()
         self._froze = trio.Event()
         self._kind: str = "command" if settings.kind == "auto" else settings.kind
-        self._found = Discovery(1, [Model(launch.model, ASSUMED | {"count"})])
+        self._found = Discovery(
+            1, [Model(launch.model, likely_abilities(settings.kind, launch.argv))]
+        )
         self.publish()
 
     def publish(self) -> None:

@@ -8,11 +8,11 @@ from quart import Blueprint, Response
 
 from tokenferry.dialects import anthropic, gemini, ollama, openai, responses
 from tokenferry.dialects.dialect import Dialect
-from tokenferry.dialects.writer import StreamWriter
+from tokenferry.dialects.writer import RawWriter, StreamWriter
 from tokenferry.pipeline.operation import COUNT, EMBED, GENERATE, RERANK, Operation
 from tokenferry.pipeline.request import ClientRequest
 from tokenferry.relay.requests.budget import Hold
-from tokenferry.relay.requests.replies import ClientReply, StreamedReply, WholeReply
+from tokenferry.relay.requests.replies import ClientReply, RawReply, StreamedReply, WholeReply
 from tokenferry.relay.settings import MIB
 from tokenferry.relay.web.routes.admission import name_in_path
 from tokenferry.relay.web.routes.context import Context, already_sent, audience
@@ -97,6 +97,8 @@ async def answer(context: Context, route: Route, amend: Amend = lambda _: None) 
     def open_reply(request: ClientRequest) -> ClientReply:
         if request.stream and isinstance(request.writer, StreamWriter):
             return StreamedReply(context.exchange, request.writer)
+        if isinstance(request.writer, RawWriter):
+            return RawReply(context.exchange, request.writer)
         return WholeReply(request, context.exchange)
 
     await serve_request(context, route, context.body, amend, open_reply)
