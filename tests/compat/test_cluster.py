@@ -57,3 +57,19 @@ def test_an_old_and_a_new_relay_act_as_one(release, engines, valkey, client_on):
             far.process.popen.kill()
 
         check_continuation(near, engine, "m", replace)
+
+
+@pytest.mark.parametrize("worker_is", ["old", "new"])
+def test_only_a_new_worker_behind_an_old_relay_transcribes(release, engines, valkey, worker_is):
+    path, store = "/v1/audio/transcriptions", ("--valkey", valkey.url)
+    admin_key = new_admin_key(release, *store)
+    engine = engines.engine("routes", routes={path: (200, {"text": "Hi", "duration": 1})})
+    with (
+        relay_of(TODAY, admin_key, "--open", *store) as near,
+        relay_of(release, admin_key, "--open", *store) as far,
+        worker_of(release if worker_is == "old" else TODAY, far, engine, "far"),
+    ):
+        eventually(lambda: near.instances("m"))
+        reply = near.http.post(path, data={"model": "m"}, files={"file": ("a.wav", bytes(2**20))})
+        asked = any(each.path == path for each in engine.questions)
+        assert (reply.status_code, asked) == ((400, False) if worker_is == "old" else (200, True))

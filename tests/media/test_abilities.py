@@ -1,13 +1,17 @@
 """Which engines are asked for speech and pictures, and what a worker can make of a reply."""
 
+import base64
+import itertools
+from functools import partial
+
 import pytest
 
 from tests.media import kit
-from tests.media.kit import SOUND, SPEAK, TRANSCRIBE, TRANSLATE, draw, posts, speak, transcribe
+from tests.media.kit import DRAW, SOUND, SPEAK, TRANSCRIBE, TRANSLATE, draw, posts, speak, transcribe
 from tests.support.engine import Hold
 from tests.support.raw import Later, raw_worker
 from tests.support.stack import until
-from tests.support.standins.media import png
+from tests.support.standins.media import form_of, png
 from tokenferry.dialects.wire import dumps
 from tokenferry.link.frames import EngineOffer, Offers, Start
 from tokenferry.turn.events import Done, Extra, Opaque
@@ -79,7 +83,7 @@ async def test_a_404_that_a_client_caused_teaches_nothing(stack):
     worker = await stack.worker(relay, await stack.engine("routes", routes={SPEAK: route}))
     reply = await speak(relay, voice="nobody")
     assert (reply.status_code, "Voice not found" in reply.text) == (400, True)
-    assert not worker.core.monitors[0]._engine.form_for("m")
+    assert not worker.core.stations[0]._engine.form_for("m")
 
 
 async def test_an_older_worker_is_sent_nothing(stack):
@@ -92,14 +96,14 @@ async def test_an_older_worker_is_sent_nothing(stack):
 
 async def test_a_worker_cannot_send_what_a_browser_would_run(stack):
     page = b"<html><script>alert(1)</script>"
-    relay = await stack.relay(attempts=1)
+    relay, numbers = await stack.relay(attempts=1), itertools.count(1)
     async with raw_worker(relay) as worker:
         await worker.send(Offers([EngineOffer(1, "toy", 1, (Model("m", frozenset(OPERATIONS)),))]))
         await until(lambda: offered(relay))
 
         async def answered(ask, *events):
             reply = Later(stack, ask, relay)
-            await worker.tell(await worker.job(), *events, Done())
+            await worker.tell(await worker.job(next(numbers)), *events, Done())
             return await reply
 
         def heading(size, **fields):
@@ -114,3 +118,36 @@ async def test_a_worker_cannot_send_what_a_browser_would_run(stack):
         assert (await answered(draw, heading(999), Opaque(png()))).status_code == 502
         linked = await answered(draw, heading(len(png()), url="javascript:"), Opaque(png()))
         assert list(linked.json()["data"][0]) == ["b64_json"]
+
+
+async def test_each_operation_is_measured_in_its_own_unit(stack):
+    picture = {"b64_json": base64.b64encode(png()).decode()}
+    replies = {
+        TRANSCRIBE: (transcribe, {"text": "Hi"}, (3, 3)),
+        TRANSLATE: (partial(transcribe, path=TRANSLATE), {"text": "", "duration": 1.2}, (3, 2)),
+        SPEAK: (speak, SOUND, (5, 5)),
+        DRAW: (partial(draw, n=3), {"data": [picture] * 2}, (3, 2)),
+    }
+
+    def route(received):
+        handlers.extend(relay.core.handlers.values())
+        body = replies[received.path][1]
+        return 200, body, {"content-type": "audio/wav"} if body is SOUND else {}
+
+    handlers = []
+    relay, _ = await stack.simple("routes", routes=dict.fromkeys(replies, route))
+    for ask, _, units in replies.values():
+        assert (await ask(relay)).status_code == 200
+        assert (handlers[-1].request.units, handlers[-1].transcript.usage.units) == units
+
+
+async def test_transformers_serve_is_sent_only_what_it_reads(stack):
+    paths = dict.fromkeys(["/load_model", "/reset", "/v1/responses"])
+    routes = {"/openapi.json": (200, {"paths": paths}), TRANSCRIBE: HEARD}
+    relay, engine = await stack.simple("routes", models=["m", "whisper-tiny"], routes=routes)
+    assert (offered(relay), offered(relay, "whisper-tiny")) == (set(), {"transcribe"})
+    reply = await transcribe(relay, model="whisper-tiny", response_format="text", language="en")
+    assert (reply.text, reply.headers["x-tokenferry-dropped"]) == ("Hi", "language")
+    assert list(form_of(posts(engine, TRANSCRIBE)[0])[0]) == ["model"]
+    subtitles = await transcribe(relay, model="whisper-tiny", response_format="srt")
+    assert kit.refusal(subtitles) == (400, "response_format")

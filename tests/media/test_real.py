@@ -65,7 +65,7 @@ async def test_what_they_cannot_do_is_refused_by_name(stack, whisper, piper):
     usual = await speak(relay, voice="alloy", instructions="Cheerfully", **NO_NOISE)
     assert usual.headers["x-tokenferry-dropped"] == "voice, instructions"
     assert len((await speak(relay, speed=2, **NO_NOISE)).content) < len(usual.content)
-    assert (await speak(relay, input="...")).status_code == 200
+    assert refusal(await speak(relay, input="...")) == (400, "input")
     assert refusal(await transcribe(relay, language="zz")) == (400, "language")
     assert refusal(await transcribe(relay, sound=b"not sound")) == (400, "file")
     assert refusal(await transcribe(relay, sound=b"OggS, and no more")) == (400, "file")

@@ -18,7 +18,7 @@ from tokenferry.pipeline.spelling import remove_twins
 from tokenferry.turn.attachments import leave_out
 from tokenferry.turn.events import ArgumentsDelta, CallStart, Event
 from tokenferry.turn.failure import Failure, Kind, uncarried
-from tokenferry.turn.models import FILES, THINKING, TOOLS, VISION, Model
+from tokenferry.turn.models import FILES, SOUND, THINKING, TOOLS, VISION, Model
 from tokenferry.turn.request import File, Image, Json, Message, Request, Role, Text
 
 #: Engines leave these out of a stream, count them differently there, or refuse them.
@@ -160,7 +160,9 @@ def _translate(incoming: Incoming, route: Dialect, side: EngineSide) -> Json:
     def takes(part: Image | File, role: Role) -> bool:
         if role == "assistant" and route not in (gemini.GENERATE, gemini.COUNT, ollama.CHAT):
             return False
-        written = isinstance(part, Image) or (FILES in incoming.abilities and side.takes_file(part))
+        heard = SOUND in incoming.abilities and part.media_type.startswith("audio/")
+        able = heard or FILES in incoming.abilities
+        written = isinstance(part, Image) or (able and side.takes_file(part))
         return written and _may_take(incoming, part)
 
     leave_native(request, route.name)

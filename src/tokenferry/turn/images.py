@@ -21,6 +21,8 @@ _MAGIC: Final = {
 _ALPHABET: Final = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/"
 _TO_STANDARD: Final = bytes.maketrans(b"-_", b"+/")
 _DATA_URL: Final = re.compile(r"data:([\w.+/-]{0,100})[^,]{0,200};base64,", re.IGNORECASE)
+#: Python's `mimetypes` and browsers have other names for it, which the APIs do not know.
+_WAV: Final = re.compile(r"audio/(x-|vnd\.)?wave?(;|$)", re.IGNORECASE)
 _STEP: Final = 2**17
 _NOT_BASE64: Final = "is neither a URL nor base64"
 _SCHEME: Final = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]{0,30}:")
@@ -71,7 +73,7 @@ def read_file(source: str, field: str, media_type: str = "", name: str = "") -> 
     data = _standard_base64(source, head.end() if head else 0, field)
     if not media_type and data.startswith("JVBERi0"):  # "%PDF-"
         media_type = PDF
-    return File(field, media_type.lower(), data, name)
+    return File(field, "audio/wav" if _WAV.match(media_type) else media_type.lower(), data, name)
 
 
 def _standard_base64(source: str, start: int, field: str) -> str:

@@ -19,6 +19,8 @@ VISION: Final = "vision"
 THINKING: Final = "thinking"
 #: Takes PDFs and the like, or has not yet been found not to.
 FILES: Final = "files"
+#: Takes recordings in a chat, though it may take no other file.
+SOUND: Final = "sound"
 #: Reports log probabilities to a client of any dialect.
 LOGPROBS: Final = "logprobs"
 #: Continues a text prompt.

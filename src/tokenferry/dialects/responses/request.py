@@ -74,6 +74,11 @@ _ECHOED_TOOLS: Final[dict[str, Json]] = {
 }
 
 
+class _Audio(Struct):
+    data: str
+    format: str = "wav"
+
+
 class _Part(Struct):
     type: str = "input_text"
     text: str | None = None
@@ -84,6 +89,7 @@ class _Part(Struct):
     file_url: str | None = None
     filename: str | None = None
     audio_url: str | None = None
+    input_audio: _Audio | None = None
     detail: str | None = None
 
 
@@ -356,6 +362,8 @@ def _read_content(request: Request, content: object, field: str) -> list[Content
                     content[index] = {"type": "input_text", "text": file.text}
             case _Part(type="input_audio", audio_url=str(url)) if url.startswith("data:"):
                 parts.append(read_file(url, where))
+            case _Part(type="input_audio", input_audio=_Audio(data, kind)) if ":" not in data[:16]:
+                parts.append(read_file(data, where, f"audio/{kind}"))
             case _:
                 parts.append(unknown_part(request, where, raw))
         request.hints += ["detail"] * (part.detail not in (None, "auto"))

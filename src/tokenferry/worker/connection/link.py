@@ -7,6 +7,8 @@ from typing import Final, NoReturn
 import trio
 from msgspec import structs
 
+from tokenferry.dialects.media.multipart import is_form
+from tokenferry.dialects.table import DIALECTS
 from tokenferry.dialects.wire import parsed_size
 from tokenferry.link import frames
 from tokenferry.link.bulk import PacedOutbox
@@ -41,6 +43,12 @@ class _Stream:
         self.body: io.BytesIO | None = io.BytesIO()  # None once it is whole
         self.size = start.size + len(start.continuation)
         self.long_text = 0  # bytes of continuation at the body's end
+
+
+def _is_form(start: Start) -> bool:
+    """Reading a form does not copy its files."""
+    dialect = DIALECTS.get(start.dialect)
+    return bool(dialect and dialect.parse) and is_form(start.headers.get("content-type", ""))
 
 
 class Link:
@@ -235,8 +243,8 @@ class Link:
     async def _serve(self, stream: _Stream, body: bytes) -> None:
         try:
             with stream.scope:
-                is_form = "content-type" in stream.start.headers  # its files are not copied
-                if is_form or is_light(body) or await self._has_room_to_parse(stream, body):
+                cheap = _is_form(stream.start) or is_light(body)
+                if cheap or await self._has_room_to_parse(stream, body):
                     await self._run_job(stream.start, stream.sender, body)
         finally:
             self._forget(stream)

@@ -1,5 +1,6 @@
 """Piper's own server, as of 1.8.0. It makes one whole WAV for a request."""
 
+import unicodedata
 from typing import Annotated, Final
 
 from msgspec import Meta, Struct, structs
@@ -7,7 +8,7 @@ from msgspec import Meta, Struct, structs
 from tokenferry.dialects.media.transcripts import no_such_format
 from tokenferry.dialects.wire import present, shaped
 from tokenferry.pipeline.prepare import Incoming
-from tokenferry.turn.failure import Failure, Kind
+from tokenferry.turn.failure import Failure, Kind, invalid
 from tokenferry.turn.models import Model
 from tokenferry.worker.engines.base import Discovery, Engine
 from tokenferry.worker.engines.media import SPEAKING, MediaCall, keep_only, voice_names
@@ -54,6 +55,8 @@ class Piper(Engine):
         wanted, voice = request.reply_options["format"], request.reply_options["voice"]
         if wanted not in (None, "wav"):
             raise no_such_format(wanted, "wav")
+        if all(unicodedata.category(each)[0] in "PZC" for each in body["input"]):  # Piper gives 500
+            raise invalid("input", "holds only punctuation, so there is nothing to speak")
         if voice in _OPENAI_VOICES and voice not in self._voices:
             voice = ""
             request.dropped.append("voice")

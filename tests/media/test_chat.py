@@ -1,0 +1,31 @@
+"""Sound in a chat, from the dialects that have it to an engine with OpenAI's."""
+
+import pytest
+
+from tokenferry.dialects import gemini, openai, responses
+from tokenferry.dialects.table import read_request
+from tokenferry.dialects.wire import dumps
+from tokenferry.pipeline.prepare import Incoming, prepare
+from tokenferry.turn.failure import Failure
+from tokenferry.turn.models import FILES, SOUND
+
+PART = {"type": "input_audio", "input_audio": {"data": "UklG", "format": "wav"}}
+BLOB = {"inlineData": {"mimeType": "audio/x-wav", "data": "UklG"}}
+
+
+@pytest.mark.parametrize(
+    ("dialect", "body"),
+    [
+        (responses.RESPONSES, {"input": [{"role": "user", "content": [PART]}]}),
+        (gemini.GENERATE, {"contents": [{"parts": [BLOB]}]}),
+    ],
+)
+def test_it_reaches_an_engine_that_takes_sound_or_files(dialect, body):
+    def sent(*abilities):
+        fields, request = read_request(dialect, dumps(body))
+        incoming = Incoming(dialect, fields, request, abilities=frozenset(abilities))
+        return prepare(incoming, openai.CHAT, lambda *_: None).body["messages"][0]["content"]
+
+    assert sent(SOUND) == sent(FILES) == [PART]
+    with pytest.raises(Failure, match="takes no such attachment"):
+        sent()
