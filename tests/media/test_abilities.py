@@ -7,7 +7,17 @@ from functools import partial
 import pytest
 
 from tests.media import kit
-from tests.media.kit import DRAW, SOUND, SPEAK, TRANSCRIBE, TRANSLATE, draw, posts, speak, transcribe
+from tests.media.kit import (
+    DRAW,
+    SOUND,
+    SPEAK,
+    TRANSCRIBE,
+    TRANSLATE,
+    draw,
+    posts,
+    speak,
+    transcribe,
+)
 from tests.support.engine import Hold
 from tests.support.raw import Later, raw_worker
 from tests.support.stack import until
