@@ -6,6 +6,7 @@ only way to tell an engine to stop.
 
 import contextlib
 import email.utils
+import io
 import math
 import ssl
 import time
@@ -126,14 +127,15 @@ class Response:
                 pass
 
     async def read_small(self, limit: int = READ_SIZE) -> bytes:
-        body = bytearray()
+        """The body's next bytes: at least `limit` of them, unless it ends first."""
+        body = io.BytesIO()  # it gives up its bytes without a copy
 
         def take(data: bytes) -> bool:
-            body.extend(data)
-            return len(body) < limit
+            body.write(data)
+            return body.tell() < limit
 
         await self.pump(take)
-        return bytes(body)
+        return body.getvalue()
 
     async def _receive(self) -> bytes:
         try:
