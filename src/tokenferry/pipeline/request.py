@@ -52,6 +52,8 @@ class ClientRequest:
         self.units = parsed.units
         #: It is autocomplete: the text between a prompt and a suffix.
         self.fills = bool(parsed.suffix) or dialect is editors.INFILL
+        #: It takes only a slot that nobody else wants, and gives that up when somebody does.
+        self.yields = False
         self.has_tools = bool(parsed.tools)
         self.native_only = parsed.native_only[:1]
         if parsed.logprobs is not None:

@@ -11,11 +11,13 @@ from tokenferry.relay.core import Relay
 from tokenferry.relay.hypercorn_patches.exchange import HttpExchange, SocketExchange
 from tokenferry.relay.web.routes import (
     admin,
+    batches,
     catalog,
     editors,
     inference,
     media,
     pages,
+    responses,
     service,
     textgen,
     workers,
@@ -43,7 +45,8 @@ class RelayApp(QuartTrio):
     def __init__(self) -> None:
         super().__init__("tokenferry.relay", static_folder=None)
         self.config["MAX_CONTENT_LENGTH"] = None  # routes read bodies themselves, within limits
-        for module in (inference, editors, media, textgen, catalog, service, workers, admin, pages):
+        for_clients = inference, responses, batches, editors, media, textgen, catalog
+        for module in (*for_clients, service, workers, admin, pages):
             self.register_blueprint(module.routes)
         self.before_request(self._admit)
         self.before_websocket(self._admit)

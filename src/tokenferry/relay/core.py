@@ -8,9 +8,11 @@ from tokenferry.link.liveness import TICK, WATCH_TICK
 from tokenferry.relay.access.authenticator import Authenticator
 from tokenferry.relay.admin.orders import Order, StopStreams, obey
 from tokenferry.relay.admin.overview import Overview, look, merge
+from tokenferry.relay.batches.service import BatchService
 from tokenferry.relay.cluster.base import Backend, LocalParts
 from tokenferry.relay.hypercorn_patches.connection import Connections
 from tokenferry.relay.requests.registry import RequestRegistry
+from tokenferry.relay.responses.keeper import ResponseKeeper
 from tokenferry.relay.settings import FIXED_AT_START, MIB, RelaySettings
 from tokenferry.relay.store.base import StoreError
 from tokenferry.relay.usage.metrics import Metrics
@@ -47,6 +49,8 @@ class Relay:
         self.router = Router(self.fleet, self.authenticator, settings, self.absences)
         self.requests = RequestRegistry(self.router, self.authenticator, self.meter, self.recorder)
         self.handlers, self.budget = self.requests.active, self.requests.budget
+        used = self.id, self.requests, self.router, self.authenticator, self.store
+        self.responses, self.batches = ResponseKeeper(*used), BatchService(*used)
         self.connections = Connections(settings.client_timeout)
         self.max_connections = raise_file_limit() - _SPARE_FILES
         self.draining = False
@@ -91,6 +95,8 @@ class Relay:
             for model in self.authenticator.claims:  # their workers return after a restart
                 self.fleet.expect_back(model)
             await nursery.start(self.absences.keep_saved)
+            await nursery.start(self.responses.run)
+            await nursery.start(self.batches.run)
             task_status.started()
             while True:
                 await trio.sleep(TICK)
@@ -165,6 +171,8 @@ class Relay:
     async def drain(self) -> None:
         """Take nothing new, let running requests finish until the deadline, then fail the rest."""
         self.draining = True
+        self.responses.drain()
+        self.batches.drain()
         log.info("draining", requests=len(self.handlers))
         self._drain_scope.relative_deadline = self.settings.drain_timeout
         with self._drain_scope:

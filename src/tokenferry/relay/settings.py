@@ -11,7 +11,7 @@ from tokenferry.runtime.settings import about
 
 MIB: Final = 2**20
 #: The settings that SIGHUP cannot change.
-FIXED_AT_START: Final = ("bind", "data", "valkey")
+FIXED_AT_START: Final = ("bind", "data", "valkey", "files")
 
 
 class StoreSettings(Struct, kw_only=True):
@@ -85,6 +85,28 @@ class RelaySettings(StoreSettings, kw_only=True):
             le=2**30,
         ),
     ] = 512
+    keep_responses: Annotated[
+        Literal["memory", "store", "never"], about("Where responses are kept, with their prompts.")
+    ] = "memory"
+    response_hours: Annotated[
+        float, about("Hours for which a response is kept.", gt=0, le=8760)
+    ] = 6
+    responses_mb: Annotated[
+        float, about("All responses kept in memory, in MiB.", gt=0, le=2**20)
+    ] = 256
+    responses_mb_per_key: Annotated[
+        float, about("Of those, one key's or keyless address's.", gt=0, le=2**20)
+    ] = 64
+    files: Annotated[
+        str | None,
+        about("The folder for files and batches. In a cluster, one that the relays share."),
+    ] = None
+    files_mb_per_key: Annotated[
+        float, about("One key's files and results, in MiB. 0 turns them off.", ge=0, le=2**30)
+    ] = 2048
+    file_days: Annotated[
+        float, about("Days after which a file or an ended batch is deleted.", gt=0, le=3650)
+    ] = 30
     max_queue: Annotated[int, about("Waiting requests per model.", ge=0)] = 4096
     max_queue_per_caller: Annotated[int, about("Of those, from one key or address.", ge=0)] = 1024
     attempts: Annotated[int, about("Workers to try without any progress.", ge=1, le=16)] = 3

@@ -6,8 +6,9 @@ from tokenferry.dialects import editors
 from tokenferry.dialects.editors.infill import FILLS
 from tokenferry.pipeline.editors import COHERE_RERANK, TOKENIZE
 from tokenferry.pipeline.operation import GENERATE
+from tokenferry.relay.requests.reading import Amend
 from tokenferry.relay.web.routes.context import Context, audience
-from tokenferry.relay.web.routes.inference import Amend, answer
+from tokenferry.relay.web.routes.inference import answer
 from tokenferry.turn.request import Request
 
 routes = Blueprint("editors", __name__)

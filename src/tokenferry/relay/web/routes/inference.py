@@ -1,31 +1,24 @@
 """The routes that run a model."""
 
-import time
 from collections.abc import Awaitable, Callable
 from typing import Final
 
 from quart import Blueprint, Response
 
 from tokenferry.dialects import anthropic, gemini, ollama, openai, responses
-from tokenferry.dialects.dialect import Dialect
 from tokenferry.dialects.writer import RawWriter, StreamWriter
-from tokenferry.pipeline.operation import COUNT, EMBED, GENERATE, RERANK, Operation
+from tokenferry.pipeline.operation import COUNT, EMBED, GENERATE, RERANK
 from tokenferry.pipeline.request import ClientRequest
 from tokenferry.relay.requests.budget import Hold
+from tokenferry.relay.requests.reading import Amend, Route, read_request
 from tokenferry.relay.requests.replies import ClientReply, RawReply, StreamedReply, WholeReply
-from tokenferry.relay.settings import MIB
 from tokenferry.relay.web.routes.admission import name_in_path
 from tokenferry.relay.web.routes.context import Context, already_sent, audience
-from tokenferry.runtime.bodies import in_thread, is_light, run_aside, turn_for
 from tokenferry.turn.failure import Failure, Kind
-from tokenferry.turn.measure import Measure, measure
 from tokenferry.turn.request import Request
 
 routes = Blueprint("inference", __name__)
 
-Route = tuple[Operation, Dialect]
-#: Adds what the route says and the body does not, such as a model in the URL.
-Amend = Callable[[Request], None]
 #: Each also answers without its `/v1`.
 _VERSIONED: Final = {
     "/chat/completions": (GENERATE, openai.CHAT),
@@ -63,34 +56,13 @@ async def serve_request(
     amend: Amend,
     open_reply: Callable[[ClientRequest], ClientReply],
 ) -> None:
-    operation, dialect = route
     relay, caller, header = context.relay, context.caller, context.incoming.headers.get
-
-    def parse(body: bytes) -> tuple[Request, Measure]:
-        parsed = operation.read(dialect, body, header("content-type", ""))
-        return parsed, measure(parsed)
-
-    def keep(body: bytes, parsed: Request, size: Measure) -> ClientRequest:
-        amend(parsed)
-        parsed.model = relay.router.named(parsed.model, caller)
-        return ClientRequest(operation, dialect, body, parsed, size, header, time.time())
 
     async def read(hold: Hold) -> ClientRequest:
         body = await read_body(hold)
-        if is_light(body):
-            return keep(body, *parse(body))
-        weight = await run_aside(len(body), operation.weigh, body)
-        if weight > relay.budget.limit:
-            needs = f"reading the request would take {weight / MIB:.0f} MiB of memory"
-            raise Failure(Kind.TOO_LARGE, f"{needs}, which is more than the relay allows")
-        async with turn_for(weight):
-            held = hold.size
-            hold.grow(max(weight - held, 0))
-            request = keep(body, *await in_thread(parse, body))
-            hold.shrink_to(held)  # only the body's own bytes are kept
-            return request
+        return await read_request(route, body, hold, caller, relay.router, header, amend)
 
-    await relay.requests.serve(caller, dialect.name, relay.check_capacity, read, open_reply)
+    await relay.requests.serve(caller, route[1].name, relay.check_capacity, read, open_reply)
 
 
 async def answer(context: Context, route: Route, amend: Amend = lambda _: None) -> Response:

@@ -1,0 +1,1 @@
+"""Files, and the batches that run from them."""

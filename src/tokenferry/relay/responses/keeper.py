@@ -1,0 +1,26 @@
+"""The responses that this relay keeps."""
+
+import trio
+
+from tokenferry.relay.access.authenticator import Authenticator
+from tokenferry.relay.requests.registry import RequestRegistry
+from tokenferry.relay.store.base import Store
+from tokenferry.relay.workers.routing import Router
+
+
+class ResponseKeeper:
+    def __init__(
+        self,
+        relay_id: str,
+        requests: RequestRegistry,
+        router: Router,
+        authenticator: Authenticator,
+        store: Store,
+    ) -> None:
+        self._relay_id = relay_id
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        task_status.started()
+
+    def drain(self) -> None:
+        """The relay has begun to shut down."""

@@ -1,0 +1,5 @@
+"""The Responses API."""
+
+from quart import Blueprint
+
+routes = Blueprint("responses", __name__)
