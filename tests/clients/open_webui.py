@@ -9,6 +9,7 @@ from pathlib import Path
 
 import httpx2
 
+from tests.support import programs
 from tests.support.ports import free_port
 from tests.support.programs import cached, run
 from tests.support.real import serving
@@ -35,21 +36,29 @@ def _install():
     return cached(f"open-webui-{VERSION}", build) / "bin"
 
 
+def ffmpeg():
+    """Open WebUI converts recordings and speech to MP3 with it."""
+    install = [sys.executable, "-P", programs.__file__, "ffmpeg 9.0.*"]
+    return cached("ffmpeg-9.0", lambda folder: run([*install, folder])) / "bin" / "ffmpeg"
+
+
 @contextmanager
 def open_webui(relay_url, key, folder):
     """An HTTP client of a new Open WebUI, signed in as its first user."""
     [script] = re.findall(r"## Open WebUI\n.*?```sh\n(.*?)\n```", PAGE.read_text(), re.DOTALL)
     port = free_port()
-    script = script.replace("https://relay.example.com", relay_url)
+    script = script.replace("https://relay.example.com", relay_url).replace("qwen3", "smol")
     script += f" --host 127.0.0.1 --port {port}"
     env = {
         "RELAY_KEY": key,
-        "PATH": os.pathsep.join(map(str, [_install(), os.defpath])),
+        "PATH": os.pathsep.join(map(str, [_install(), ffmpeg().parent, os.defpath])),
         "DATA_DIR": str(folder / "data"),
         "STATIC_DIR": str(folder / "static"),  # which it rewrites at each start
         "WEBUI_SECRET_KEY": "signs the sessions of this test only",
         "OFFLINE_MODE": "true",  # no update checks or model downloads; telemetry is off already
         "OLLAMA_BASE_URL": relay_url,  # or it probes Ollama's usual ports, even with Ollama off
+        # The tests' chat model is too small to reword a question for the search.
+        "ENABLE_RETRIEVAL_QUERY_GENERATION": "false",
     }
     with (
         serving(["sh", "-c", script], port, "/health", env) as server,

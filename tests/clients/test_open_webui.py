@@ -5,10 +5,13 @@ import os
 import pytest
 
 from tests.clients.background import background
-from tests.clients.open_webui import open_webui
+from tests.clients.open_webui import ffmpeg, open_webui
 from tests.support import processes
+from tests.support.programs import run
 from tests.support.real import ollama_server
+from tests.support.real_media import NO_NOISE, SENTENCE, VOICE, piper_server, whisper_server
 from tests.support.stack import events_of, text_of
+from tests.support.standins.media import png
 
 #: Pytest collects nothing here unless asked to, since Open WebUI is a large install.
 __test__ = os.environ.get("OPEN_WEBUI") == "1"
@@ -37,9 +40,15 @@ def webui(tmp_path_factory):
         return processes.run("key", "add", role, "--role", role, "--data", folder).stdout.strip()
 
     client_key, worker_key = key("client"), key("worker")
-    with ollama_server() as ollama, background(folder) as stack:
+    with (
+        ollama_server() as ollama,
+        whisper_server() as whisper,
+        piper_server() as piper,
+        background(folder) as stack,
+    ):
         relay = stack.relay(open=False, data=str(folder))
-        stack.worker(relay, ollama, key=worker_key)
+        for engine in ollama, whisper, piper, stack.engine("stable-diffusion.cpp"):
+            stack.worker(relay, engine, key=worker_key)
         with open_webui(relay.url, client_key, folder) as http:
             yield http
 
@@ -71,3 +80,29 @@ def test_a_chat_about_a_document_is_given_the_right_passage(webui):
     [source] = events_of(stream)[0]["sources"]
     assert source["document"][0] == "# Transport\nBicycles go in the shed behind the library."
     assert text_of(stream)
+
+
+def test_the_settings_list_the_speech_models_and_their_voices(webui):
+    for kind, name in ("models", "piper"), ("voices", VOICE):
+        listed = ok(webui.get(f"/api/v1/audio/{kind}")).json()[kind]
+        assert [each["id"] for each in listed] == [name]
+
+
+@pytest.mark.parametrize("voice", ["alloy", VOICE])  # Open WebUI's default, and one from the list
+def test_what_is_read_aloud_can_be_dictated_back(webui, tmp_path, voice):
+    body = {"input": SENTENCE, "voice": voice, **NO_NOISE}
+    speech = ok(webui.post("/api/v1/audio/speech", json=body))
+    assert speech.headers["content-type"] == "audio/mpeg"
+    # Browsers record Opus in WebM.
+    spoken, recorded = tmp_path / "speech.mp3", tmp_path / "recording.webm"
+    spoken.write_bytes(speech.content)
+    run([ffmpeg(), "-i", spoken, "-codec:a", "libopus", recorded])
+    files = {"file": (recorded.name, recorded.read_bytes(), "audio/webm;codecs=opus")}
+    heard = ok(webui.post("/api/v1/audio/transcriptions", files=files)).json()
+    assert heard["text"].strip() == SENTENCE
+
+
+def test_a_picture_is_drawn_and_kept(webui):
+    body = {"prompt": "A ferry at night", "size": "64x32"}
+    [picture] = ok(webui.post("/api/v1/images/generations", json=body)).json()
+    assert ok(webui.get(picture["url"])).content == png(64, 32)
