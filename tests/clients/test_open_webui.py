@@ -12,6 +12,7 @@ from tests.support.real import ollama_server
 from tests.support.real_media import NO_NOISE, SENTENCE, VOICE, piper_server, whisper_server
 from tests.support.stack import events_of, text_of
 from tests.support.standins.media import png
+from tests.support.wires import End, Say
 
 #: Pytest collects nothing here unless asked to, since Open WebUI is a large install.
 __test__ = os.environ.get("OPEN_WEBUI") == "1"
@@ -32,6 +33,10 @@ Choir practice starts at seven.
 """
 
 
+def name_the_tools(received):
+    return [*(Say(f"{tool['function']['name']} ") for tool in received.body["tools"]), End()]
+
+
 @pytest.fixture(scope="module")
 def webui(tmp_path_factory):
     folder = tmp_path_factory.mktemp("webui")
@@ -47,7 +52,9 @@ def webui(tmp_path_factory):
         background(folder) as stack,
     ):
         relay = stack.relay(open=False, data=str(folder))
-        for engine in ollama, whisper, piper, stack.engine("stable-diffusion.cpp"):
+        painter = stack.engine("stable-diffusion.cpp")
+        tool_user = stack.engine("openai", ["tool-user"], script=name_the_tools)
+        for engine in ollama, whisper, piper, painter, tool_user:
             stack.worker(relay, engine, key=worker_key)
         with open_webui(relay.url, client_key, folder) as http:
             yield http
@@ -59,9 +66,13 @@ def ok(reply):
 
 
 def chat(webui, question, **more):
-    messages = [{"role": "user", "content": question}]
-    params = {"temperature": 0, "max_tokens": 20}
-    body = {"model": "smol", "messages": messages, "stream": True, "params": params}
+    body = {
+        "model": "smol",
+        "messages": [{"role": "user", "content": question}],
+        "stream": True,
+        "params": {"temperature": 0, "max_tokens": 20},
+        "session_id": "tab",  # marks a chat as a browser's, to which Open WebUI may add its tools
+    }
     return ok(webui.post("/api/chat/completions", json=body | more)).text
 
 
@@ -70,6 +81,11 @@ def test_a_streamed_chat(webui):
     stream = chat(webui, "What is the capital of France?")
     assert "Paris" in text_of(stream)
     assert len(events_of(stream)) > 3
+
+
+def test_its_built_in_tools_reach_a_model_that_supports_them(webui):
+    stream = chat(webui, "Hello", model="tool-user", params={"function_calling": "native"})
+    assert "get_current_timestamp" in text_of(stream).split()
 
 
 def test_a_chat_about_a_document_is_given_the_right_passage(webui):
