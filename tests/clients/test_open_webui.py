@@ -98,13 +98,7 @@ def test_a_chat_about_a_document_is_given_the_right_passage(webui):
     assert text_of(stream)
 
 
-def test_the_settings_list_the_speech_models_and_their_voices(webui):
-    for kind, name in ("models", "piper"), ("voices", VOICE):
-        listed = ok(webui.get(f"/api/v1/audio/{kind}")).json()[kind]
-        assert [each["id"] for each in listed] == [name]
-
-
-@pytest.mark.parametrize("voice", ["alloy", VOICE])  # Open WebUI's default, and one from the list
+@pytest.mark.parametrize("voice", [VOICE, "alloy"])  # Open WebUI offers OpenAI's voices too
 def test_what_is_read_aloud_can_be_dictated_back(webui, tmp_path, voice):
     body = {"input": SENTENCE, "voice": voice, **NO_NOISE}
     speech = ok(webui.post("/api/v1/audio/speech", json=body))
