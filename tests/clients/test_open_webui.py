@@ -10,6 +10,7 @@ from tests.support import processes
 from tests.support.programs import run
 from tests.support.real import ollama_server
 from tests.support.real_media import NO_NOISE, SENTENCE, VOICE, piper_server, whisper_server
+from tests.support.reranker import reranking_server
 from tests.support.stack import events_of, text_of
 from tests.support.standins.media import png
 from tests.support.wires import End, Say
@@ -47,6 +48,7 @@ def webui(tmp_path_factory):
     client_key, worker_key = key("client"), key("worker")
     with (
         ollama_server() as ollama,
+        reranking_server() as ranker,
         whisper_server() as whisper,
         piper_server() as piper,
         background(folder) as stack,
@@ -54,7 +56,7 @@ def webui(tmp_path_factory):
         relay = stack.relay(open=False, data=str(folder))
         painter = stack.engine("stable-diffusion.cpp")
         tool_user = stack.engine("openai", ["tool-user"], script=name_the_tools)
-        for engine in ollama, whisper, piper, painter, tool_user:
+        for engine in ollama, ranker, whisper, piper, painter, tool_user:
             stack.worker(relay, engine, key=worker_key)
         with open_webui(relay.url, client_key, folder) as http:
             yield http
@@ -92,9 +94,15 @@ def test_a_chat_about_a_document_is_given_the_right_passage(webui):
     files = {"file": ("handbook.md", HANDBOOK, "text/markdown")}
     file = ok(webui.post("/api/v1/files/?process_in_background=false", files=files)).json()
     # The question shares no word with its passage, so only the meaning can find it.
-    stream = chat(webui, "Where can I park my bike?", files=[{"type": "file", "id": file["id"]}])
+    question = "Where can I park my bike?"
+    passage = "# Transport\nBicycles go in the shed behind the library."
+    by_embeddings = {"collection_name": f"file-{file['id']}", "query": question, "hybrid": False}
+    found = ok(webui.post("/api/v1/retrieval/query/doc", json=by_embeddings)).json()
+    assert found["documents"][0][0] == passage
+    stream = chat(webui, question, files=[{"type": "file", "id": file["id"]}])
     [source] = events_of(stream)[0]["sources"]
-    assert source["document"][0] == "# Transport\nBicycles go in the shed behind the library."
+    assert source["document"][0] == passage
+    assert source["distances"][-1] < -1  # the reranker's score, since no cosine is so low
     assert text_of(stream)
 
 
