@@ -29,3 +29,12 @@ def test_it_reaches_an_engine_that_takes_sound_or_files(dialect, body):
     assert sent(SOUND) == sent(FILES) == [PART]
     with pytest.raises(Failure, match="takes no such attachment"):
         sent()
+
+
+@pytest.mark.parametrize(("can", "status"), [(["audio"], 200), ([], 400)])
+async def test_llama_server_gets_it_if_its_model_hears(stack, can, status):
+    relay, engine = await stack.simple("llama.cpp", can=can)
+    body = {"contents": [{"parts": [BLOB]}]}
+    reply = await relay.http.post("/v1beta/models/m:generateContent", json=body)
+    sent = [call.body["messages"][0]["content"] for call in engine.answered]
+    assert (reply.status_code, sent) == (status, [[PART]] * len(can))

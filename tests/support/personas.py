@@ -112,7 +112,7 @@ class LlamaCpp(OpenAi):
                     "total_slots": self.slots,
                     "chat_template": "<think>" if "thinking" in self.can else "plain",
                     "chat_template_caps": {"supports_tools": "tools" in self.can},
-                    "modalities": {"vision": "vision" in self.can},
+                    "modalities": {each: each in self.can for each in ("vision", "audio")},
                 }
             case "/v1/embeddings" | "/v1/rerank":
                 return 501, {"error": {"message": "not supported", "type": "not_supported_error"}}

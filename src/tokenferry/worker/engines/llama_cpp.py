@@ -13,7 +13,7 @@ from tokenferry.dialects.openai import chat_request
 from tokenferry.pipeline import form
 from tokenferry.pipeline.prepare import Incoming, withhold
 from tokenferry.turn.failure import invalid, uncarried
-from tokenferry.turn.models import PREFILL_JSON, THINKING, TOOLS, VISION, Model
+from tokenferry.turn.models import PREFILL_JSON, SOUND, THINKING, TOOLS, VISION, Model
 from tokenferry.turn.request import Image, Json, Request
 from tokenferry.worker.engines.base import PROBE_SECONDS, Discovery
 from tokenferry.worker.engines.endpoint import Endpoint
@@ -115,6 +115,8 @@ class LlamaCpp(Tokenizing):
             abilities.add(TOOLS)
         if (props.modalities or {}).get("vision", True):
             abilities.add(VISION)
+        if (props.modalities or {}).get("audio"):
+            abilities.add(SOUND)
         if template is None or any(sign in template.lower() for sign in ("think", "reason")):
             abilities.add(THINKING)
         return frozenset(abilities)

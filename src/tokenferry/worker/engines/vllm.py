@@ -12,10 +12,11 @@ from tokenferry.dialects.openai import chat_request
 from tokenferry.dialects.wire import objects, present
 from tokenferry.pipeline import form
 from tokenferry.turn.failure import Kind
-from tokenferry.turn.models import VISION, Model
+from tokenferry.turn.models import SOUND, VISION, Model
 from tokenferry.turn.request import Json, Request
 from tokenferry.worker.engines.base import Discovery
 from tokenferry.worker.engines.endpoint import Endpoint
+from tokenferry.worker.engines.media import TRANSCRIBING
 from tokenferry.worker.engines.openai import (
     ASSUMED,
     EMBEDDING,
@@ -61,10 +62,11 @@ class Vllm(Tokenizing):
 
     async def examine(self, model: str) -> tuple[int, frozenset[str]]:
         """Its slots, and what it can do. Only a real request shows whether tools are enabled."""
-        abilities = set(self.most_abilities)
+        abilities = {*self.most_abilities, SOUND}  # a model that takes none says so
         if paths := await self.documented_paths():
             for path, given in (("/v1/embeddings", EMBEDDING), ("/v1/rerank", RERANKING)):
                 abilities -= set() if path in paths else given
+            abilities |= TRANSCRIBING if "/v1/audio/transcriptions" in paths else set()
         picture = {"type": "image_url", "image_url": {"url": _ONE_PIXEL}}
         asked = {"model": model, "messages": [{"role": "user", "content": [picture]}]}
         status, said = await self.endpoint.call("/tokenize", asked)
