@@ -44,7 +44,7 @@ async def test_events_are_written_by_the_relay(stack):
 
 @pytest.mark.parametrize("loss", ["engine", "worker"])
 async def test_audio_is_passed_on_as_it_is_made_and_never_looks_whole_if_cut(stack, loss):
-    relay, hold = await stack.relay(), Hold()
+    relay, hold = await stack.relay(resume_timeout=0), Hold()
     engine = await stack.engine("routes", routes={SPEAK: (200, (SOUND[:100], hold, Die()))})
     worker = await stack.worker(relay, engine)
     async with relay.http.stream("POST", SPEAK, json=ASKED) as reply:
