@@ -91,6 +91,11 @@ class ResponseWriter(StreamWriter):
 
     def __init__(self, request: Request, id: str, created: float) -> None:
         super().__init__(request, id, created)
+        #: May be replaced before the first write. Items are named after the request's id instead.
+        self.response_id: str = f"resp_{id}"
+        #: The relay's own values for fields of the response, set before the first write.
+        self.echo: Json = {}
+        self._ended: Json | None = None
         self._sequence = -1
         self._output: list[Json] = []
         self._kind = ""
@@ -117,7 +122,7 @@ class ResponseWriter(StreamWriter):
     def _response(self, status: str, native: Json | None = None, **fields: object) -> Json:
         unfinished = "in_progress" if status == "in_progress" else "incomplete"
         return {
-            "id": f"resp_{self.id}",
+            "id": self.response_id,
             "object": "response",
             "created_at": int(self.created),
             "status": status,
@@ -136,8 +141,13 @@ class ResponseWriter(StreamWriter):
             "service_tier": "default",
             **self.options.get("echo", {}),
             **others(native or {}, OURS),
+            **self.echo,
             **fields,
         }
+
+    def snapshot(self) -> Json:
+        """The response as it stands: in progress, or as it was written when it ended or failed."""
+        return self._ended or self._response("in_progress")
 
     def start(self) -> bytes:
         return self._event("created", response=self._response("in_progress")) + self.keep_alive()
@@ -323,11 +333,13 @@ class ResponseWriter(StreamWriter):
         rest = section(native, "response")
         ended = None if why else int(self.created + (done.wait_ns + done.write_ns) / 1e9)
         ending = {"usage": counts, "incomplete_details": details, "completed_at": ended}
-        return out, self._response(status, rest, **ending)
+        self._ended = self._response(status, rest, **ending)
+        return out, self._ended
 
     def fail(self, failure: Failure) -> bytes:
         error = {"code": _error_code(failure), "message": failure.message}
-        return self._event("failed", response=self._response("failed", error=error))
+        self._ended = self._response("failed", error=error)
+        return self._event("failed", response=self._ended)
 
     def whole(self, reply: Reply) -> Json:
         for event in replay(reply):
