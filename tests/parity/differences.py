@@ -280,6 +280,18 @@ def endings(trial: Trial) -> None:
             trial.expected["last_event"] = "response.incomplete"
 
 
+def thinking(trial: Trial) -> None:
+    if trial.path != RESPONSES:
+        return
+    if streamed := trial.expected.pop("deltas.reasoning_text", None):
+        trial.expected["deltas.reasoning_summary_text"] = streamed
+    for path, kind in list(trial.expected.items()):
+        if kind == "reasoning_text" and path.endswith(".content.0.type"):
+            item = path.removesuffix(".content.0.type")
+            trial.expected[f"{item}.summary.0.type"] = "summary_text"
+            trial.expected[f"{item}.summary.0.text"] = trial.expected[f"{item}.content.0.text"]
+
+
 def prefill(trial: Trial) -> None:
     if trial.refusal or not isinstance(turns := trial.sent.get("messages"), list):
         return
@@ -332,6 +344,7 @@ def _defined_by_the_api(trial: Trial) -> dict[str, object]:
             "parallel_tool_calls": True,
             "truncation": "disabled",
             "service_tier": "default",
+            "temperature": 1,
             "top_p": 1,
             "text": {"format": {"type": "text"}},
         }
@@ -375,6 +388,7 @@ DIFFERENCES = [
     ),
     Difference("Prefills", "An answer should not depend on which engine gave it.", prefill),
     Difference("Endings", "Clients decide by these what to do next.", endings),
+    Difference("Thinking", "Open Responses and OpenAI agree only on a summary's events.", thinking),
     Difference("Labels", "They describe a route that the client did not take.", labels),
     Difference(
         "Empty and added fields", "SDKs read both alike, and need what the API defines.", empty

@@ -1,4 +1,4 @@
-"""OpenAI's Responses API, without stored conversations."""
+"""OpenAI's Responses API, as the Open Responses specification describes it."""
 
 from tokenferry.dialects.dialect import Dialect, EngineSide
 from tokenferry.dialects.openai.common import error_body

@@ -108,7 +108,9 @@ class ResponseReader(StoppingReader):
         self._annotated = False
 
     def read(self, payload: bytes) -> None:
-        if payload == b"[DONE]":  # from gateways; it is no part of this API, so it ends nothing
+        if (
+            payload == b"[DONE]"
+        ):  # it follows any ending, so it does not say that the answer is whole
             return
         event = _decode(payload)
         if event.error:

@@ -7,6 +7,7 @@ from msgspec import Struct
 from tokenferry.dialects.large.dumping import dump
 from tokenferry.dialects.openai.chat_request import read_role
 from tokenferry.dialects.openai.common import MEANINGFUL
+from tokenferry.dialects.responses.settings import fitting
 from tokenferry.dialects.responses.tools import Toolbox, custom_arguments, definitions
 from tokenferry.dialects.unknown import as_text, unknown_part
 from tokenferry.dialects.wire import (
@@ -18,7 +19,6 @@ from tokenferry.dialects.wire import (
     note_fetches,
     note_objections,
     numbers,
-    objects,
     present,
     read_as,
     remove,
@@ -65,13 +65,10 @@ _CHECKED: Final = ("model", "stream", "max_output_tokens", "input")
 _ORDERS: Final = ("action", "actions", "operation")
 _STATELESS: Final = "this relay stores nothing; resend the whole conversation as `input`"
 _MAX_ECHO: Final = 2**17
-_ECHOED: Final = "instructions metadata prompt_cache_key safety_identifier text user".split()
-#: With the fields that a response's tools must have, and a request's need not.
-_ECHOED_TOOLS: Final[dict[str, Json]] = {
-    "function": {"parameters": None, "strict": None},
-    "custom": {},
-    "namespace": {"description": ""},
-}
+_ECHOED: Final = (
+    "instructions metadata prompt_cache_key safety_identifier text user tools reasoning truncation"
+    " max_tool_calls presence_penalty frequency_penalty"
+).split()
 
 
 class _Audio(Struct):
@@ -213,6 +210,10 @@ def read(body: Json) -> Request:
     pair_results(request.messages)
     body["input"] = items
     request.reply_options = {"tools": toolbox.originals, "echo": _echo(body, fields, request)}
+    if isinstance(choice := fields.tool_choice, _Choice):  # an engine may be told only "required"
+        request.reply_options["choice"] = _repeatable(body, ["tool_choice"])
+        if choice.type == "allowed_tools":
+            request.reply_options["allowed"] = {tool.name for tool in request.tools}
     return request
 
 
@@ -238,17 +239,19 @@ def _read_reasoning(request: Request, wish: _Reasoning) -> None:
 
 def _echo(body: Json, fields: _Request, request: Request) -> Json:
     """The settings that a response repeats, but for any that is too large to keep meanwhile."""
-    kinds = ((str(tool.get("type")), tool) for tool in objects(fields.tools))
-    own = [_ECHOED_TOOLS[kind] | tool for kind, tool in kinds if kind in _ECHOED_TOOLS]
-    bulky = present(tools=own, **{name: body.get(name) for name in _ECHOED})
-    return present(
+    echo = present(
         tool_choice=request.tool_choice,
         parallel_tool_calls=fields.parallel_tool_calls,
         max_output_tokens=fields.max_output_tokens,
         top_logprobs=fields.top_logprobs,
         **request.sampling,
-        **{name: value for name, value in bulky.items() if len(dump(value)) <= _MAX_ECHO},
     )
+    return echo | _repeatable(body, _ECHOED)
+
+
+def _repeatable(body: Json, names: list[str]) -> Json:
+    given = present(**{name: body.get(name) for name in names})
+    return fitting({name: each for name, each in given.items() if len(dump(each)) <= _MAX_ECHO})
 
 
 def _read_text(request: Request, text: _Text) -> None:

@@ -2,10 +2,12 @@
 
 from typing import Final
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from tokenferry.dialects.extras import Unpacker, others
+from tokenferry.dialects.responses.compaction import Summary
 from tokenferry.dialects.responses.reader import ITEM_FIELDS, OURS
+from tokenferry.dialects.responses.settings import DEFAULTS, fitting
 from tokenferry.dialects.responses.tools import Original, custom_input
 from tokenferry.dialects.wire import (
     HOLE,
@@ -33,6 +35,9 @@ from tokenferry.turn.failure import Failure, Fault, Kind
 from tokenferry.turn.reply import Reply
 from tokenferry.turn.request import Json, Request
 
+#: Follows the last event of a stream over HTTP. It is no event, and a WebSocket has none.
+END_OF_STREAM: Final = b"data: [DONE]\n\n"
+_PHASES: Final = ("commentary", "final_answer")
 _INCOMPLETE: Final = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
@@ -46,6 +51,8 @@ class _Form(Struct):
     position: Json = {}
     part_type: str = ""
     holder: str = "content"
+    #: The finished item also has its text as a part of this type, in `content`.
+    also_as: str = ""
 
 
 _FIRST: Final = {"content_index": 0}
@@ -68,10 +75,8 @@ _ASKED: Final = {
     "output_text": ("message", _FORMS["message"]),
     "refusal": ("message", _Form("msg", "refusal", "refusal", "content_part", _FIRST, "refusal")),
     "summary_text": ("reasoning", _FORMS["reasoning"]),
-    "reasoning_text": (
-        "reasoning",
-        _Form("rs", "reasoning_text", "text", "content_part", _FIRST, "reasoning_text"),
-    ),
+    # Open Responses and OpenAI differ on raw thinking's events, but agree on a summary's.
+    "reasoning_text": ("reasoning", structs.replace(_FORMS["reasoning"], also_as="reasoning_text")),
 }
 
 
@@ -82,6 +87,16 @@ def _error_code(failure: Failure) -> str:
     if failure.kind.status == 429:
         return "rate_limit_exceeded"
     return "invalid_prompt" if failure.kind.fault is Fault.CLIENT else "server_error"
+
+
+def _with_bytes(token: Json) -> Json:
+    """Chat's log probabilities may have null where these must have a list."""
+    return token | {"bytes": token.get("bytes") or []}
+
+
+def _logprob(token: Json) -> Json:
+    rivals = list(map(_with_bytes, objects(token.get("top_logprobs"))))
+    return _with_bytes(token) | {"top_logprobs": rivals}
 
 
 class ResponseWriter(StreamWriter):
@@ -109,6 +124,10 @@ class ResponseWriter(StreamWriter):
         self._extras = Unpacker()
         self._annotations: list[Json] = []
         self._more_parts: list[Json] = []
+        self._summary = self._new_summary()
+
+    def _new_summary(self) -> Summary | None:
+        return Summary(self.options["summary"]) if "summary" in self.options else None
 
     def _event(self, kind: str, **fields: object) -> bytes:
         self._sequence += 1
@@ -131,16 +150,11 @@ class ResponseWriter(StreamWriter):
             "error": None,
             "incomplete_details": None,
             "usage": None,
-            "store": False,
-            "tools": [],
-            "tool_choice": "auto",
-            "parallel_tool_calls": True,
-            "text": {"format": {"type": "text"}},
-            "top_p": 1,
-            "truncation": "disabled",
-            "service_tier": "default",
+            "completed_at": None,
+            **DEFAULTS,
             **self.options.get("echo", {}),
-            **others(native or {}, OURS),
+            **fitting(others(native or {}, OURS)),
+            **self.options.get("choice", {}),
             **self.echo,
             **fields,
         }
@@ -157,6 +171,9 @@ class ResponseWriter(StreamWriter):
         return self._event("in_progress", response=self._response("in_progress"))
 
     def write(self, event: Event) -> bytes:
+        if self._summary and type(event) is not Done:
+            self._summary.add(event)
+            return b""
         match event:
             case TextDelta(text):
                 if self._kind == "message":
@@ -169,6 +186,8 @@ class ResponseWriter(StreamWriter):
                 self._item["encrypted_content"] = data.decode(errors="replace")
                 return out + self._close()
             case CallStart(id, name):
+                if name not in self.options.get("allowed", (name,)):
+                    raise Failure(Kind.ENGINE_ERROR, "the model called a tool that is not allowed")
                 tool: Original = self.options.get("tools", {}).get(name) or Original(name)
                 kind = "custom_tool_call" if tool.custom else "function_call"
                 call = present(call_id=id, name=tool.name, namespace=tool.namespace)
@@ -183,7 +202,7 @@ class ResponseWriter(StreamWriter):
                 return self._write_extra(self._extras.take(event))
             case Done():
                 out, response = self._finish(event)
-                return out + self._event(response["status"], response=response)
+                return out + self._event(response["status"], response=response) + END_OF_STREAM
         return b""
 
     def _delta(self, text: str) -> bytes:
@@ -196,7 +215,7 @@ class ResponseWriter(StreamWriter):
 
     def _write_extra(self, fields: Json) -> bytes:
         if "logprobs" in fields:
-            self._logprobs += objects(fields["logprobs"])
+            self._logprobs += map(_logprob, objects(fields["logprobs"]))
             return b""
         if annotation := section(fields, "annotation"):
             return self._annotate(annotation)
@@ -210,22 +229,28 @@ class ResponseWriter(StreamWriter):
             return out
         if closing := section(fields, "closing"):
             if all(closing.get(name) == self._item.get(name) for name in ("type", "call_id")):
-                self._item |= others(closing, ITEM_FIELDS)
+                unfit = () if closing.get("phase") in _PHASES else ("phase",)
+                self._item |= others(closing, (*ITEM_FIELDS, *unfit))
             return b""
         if not fields:
             return b""
         out = self._close()
         if asked := _ASKED.get(str(fields.get("form"))):
             self._forms[asked[0]] = asked[1]
-        if isinstance(phase := section(fields, "message").get("phase"), str):
+        if (phase := section(fields, "message").get("phase")) in _PHASES:
             self._phase = {"phase": phase}
         if item := section(fields, "item"):
-            for stage in ("added", "done"):
-                out += self._event(
-                    f"output_item.{stage}", output_index=len(self._output), item=item
-                )
-            self._output.append(item)
+            out += self._add_whole({"id": self._item_id("item")} | item)
         return out
+
+    def _item_id(self, prefix: str) -> str:
+        return f"{prefix}_{self.id}_{len(self._output)}"
+
+    def _add_whole(self, item: Json) -> bytes:
+        index = len(self._output)
+        self._output.append(item)
+        stages = ("output_item.added", "output_item.done")
+        return b"".join(self._event(stage, output_index=index, item=item) for stage in stages)
 
     def _is_text(self) -> bool:
         return self._kind == "message" and self._forms["message"].part_type == "output_text"
@@ -243,7 +268,7 @@ class ResponseWriter(StreamWriter):
     def _open(self, kind: str, **fields: object) -> bytes:
         out, form, index = self._close(), self._forms[kind], len(self._output)
         self._kind, self._pieces, self._annotations, self._more_parts = kind, [], [], []
-        self._item = {"id": f"{form.prefix}_{self.id}_{index}", "type": kind, **fields}
+        self._item = {"id": self._item_id(form.prefix), "type": kind, **fields}
         if kind == "message":
             self._item, self._phase = self._item | self._phase, {}
         if form.part_event:
@@ -274,7 +299,8 @@ class ResponseWriter(StreamWriter):
         if not form.part_event:
             return self._item | {form.text_field: text, "status": status}
         parts = [self._part(text, self._logprobs), *self._more_parts]
-        return self._item | {form.holder: parts, "status": status}
+        also = {"content": [{"type": form.also_as, "text": text}]} if form.also_as else {}
+        return self._item | also | {form.holder: parts, "status": status}
 
     def _close(self, status: str = "completed") -> bytes:
         if not self._kind:
@@ -306,7 +332,9 @@ class ResponseWriter(StreamWriter):
         elif native.get("completed") and self._forms["message"].part_type == "refusal":
             why = None if done.reason == "content_filter" else why  # the refusal says it all
         status = "incomplete" if why else "completed"
-        if why and self._kind.endswith("_call"):
+        if self._summary:  # one that was cut is not given at all, since its item has no status
+            out = b"" if why else self._add_whole(self._summary.item(self._item_id("cmp")))
+        elif why and self._kind.endswith("_call"):
             # Codex runs any call whose item is closed, so one that was cut is left open.
             arguments = "".join(self._pieces)
             out = self._close() if arguments and object_arguments(arguments) is not None else b""
@@ -339,9 +367,11 @@ class ResponseWriter(StreamWriter):
     def fail(self, failure: Failure) -> bytes:
         error = {"code": _error_code(failure), "message": failure.message}
         self._ended = self._response("failed", error=error)
-        return self._event("failed", response=self._ended)
+        return self._event("failed", response=self._ended) + END_OF_STREAM
 
     def whole(self, reply: Reply) -> Json:
+        self._output, self._kind = [], ""  # an earlier attempt's reply may have been refused here
+        self._summary = self._new_summary()
         for event in replay(reply):
             self.write(event)
         return self._finish(reply.done)[1]
