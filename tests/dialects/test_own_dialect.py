@@ -190,6 +190,7 @@ def test_a_response_keeps_the_fields_and_parts_that_the_vocabulary_lacks():
     reply = whole(RESPONSES, events)
     assert reply == reply | rest | {"id": "resp_id1", "model": "m"}
     assert reply["usage"]["cost"] == 0.5
+    output[0]["summary"] = [{"type": "summary_text", "text": "hm"}]  # as which it is streamed
     assert [got | want for got, want in zip(reply["output"], output, strict=True)] == reply[
         "output"
     ]
