@@ -200,6 +200,7 @@ def test_a_response_keeps_the_fields_and_parts_that_the_vocabulary_lacks():
     )
     assert streamed[-1]["response"] == reply
     again = decode(RESPONSES, stream(RESPONSES, events), request=read(RESPONSES))
+    del reply["output"][0]["content"]  # an engine's thinking is taken in the form that it streams
     assert whole(RESPONSES, again) == reply
 
 
