@@ -1,15 +1,17 @@
 """The kinds of work that a request can ask for, with all that differs between them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, StrEnum, auto
 from typing import Any, Final
 
 from tokenferry.dialects.dialect import Dialect
 from tokenferry.dialects.large.dumping import dump
 from tokenferry.dialects.media import multipart
+from tokenferry.dialects.responses import RESPONSES, compaction
 from tokenferry.dialects.table import read_leniently
 from tokenferry.dialects.wire import parsed_size
+from tokenferry.pipeline.compaction import read_compact, read_restated
 from tokenferry.turn.events import DELTAS, CallStart, Choice, Extra, Opaque, Signature, Vector
 from tokenferry.turn.request import Request
 
@@ -31,7 +33,12 @@ class Unit(StrEnum):
 
 def read_json(dialect: Dialect, body: bytes, content_type: str) -> Request:
     """Only a dialect that takes files heeds the content type, since curl calls any body a form."""
-    return read_leniently(dialect, body, content_type)[1]
+    request = read_leniently(dialect, body, content_type)[1]
+    if dialect is not RESPONSES or not compaction.is_involved(request):
+        return request
+    echo = request.reply_options["echo"]
+    del request  # or the prompt would be in memory twice
+    return read_restated(body, echo)
 
 
 def write_json(reply: object) -> tuple[str, bytes]:
@@ -82,6 +89,11 @@ GENERATE: Final = Operation(
         if request.prompt is None
         else ("openai.completions", "ollama.generate")
     ),
+)
+COMPACT: Final = replace(
+    GENERATE,
+    read=lambda dialect, body, content_type: read_compact(body),
+    write=lambda response: write_json(compaction.as_compaction(response)),
 )
 EMBED: Final = Operation(
     name="embed",

@@ -41,7 +41,7 @@ class ClientRequest:
         self.id = secrets.token_hex(12)
         self.operation = operation
         self.dialect = dialect
-        self.body = body
+        self.body = parsed.restated or body
         self.measure = measure
         self.writer = dialect.writer(parsed, self.id, unix_time)
         self.model = parsed.model

@@ -149,6 +149,8 @@ class Request(Struct, kw_only=True):
     fetches: list[str] = []
     #: What the client's dialect must remember in order to write its reply.
     reply_options: Json = {}
+    #: If not empty, the body that workers get in the place of the client's own.
+    restated: bytes = b""
     #: Leave the client's own messages as they are, even in shapes that some engines refuse.
     verbatim: bool = False
 
