@@ -73,3 +73,15 @@ def test_only_a_new_worker_behind_an_old_relay_transcribes(release, engines, val
         reply = near.http.post(path, data={"model": "m"}, files={"file": ("a.wav", bytes(2**20))})
         asked = any(each.path == path for each in engine.questions)
         assert (reply.status_code, asked) == ((400, False) if worker_is == "old" else (200, True))
+
+
+def test_an_old_relay_is_sent_no_request_that_it_would_not_displace(release, engines, valkey):
+    store = "--valkey", valkey.url
+    admin_key, engine = new_admin_key(release, *store), engines.engine("llama.cpp")
+    with (
+        relay_of(TODAY, admin_key, "--open", *store) as near,
+        relay_of(release, admin_key, "--open", *store) as far,
+        worker_of(release, far, engine, "far"),
+    ):
+        eventually(lambda: near.instances("m"))
+        assert (near.chat(service_tier="flex").status_code, engine.calls) == (429, [])

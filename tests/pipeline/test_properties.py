@@ -13,6 +13,7 @@ from tokenferry.pipeline.attempts import (
     Fail,
     Queue,
     State,
+    displacement,
 )
 from tokenferry.turn.events import Done, TextDelta
 from tokenferry.turn.failure import Failure, Kind
@@ -29,7 +30,7 @@ def play(seed):
     stream, limit = rng.random() < 0.7, rng.choice([None, None, 1, 5, 20])
     run = Run(rng.randint(1, 5), max_tokens=limit)
     machine, reply, endings = run.machine, "", []
-    wanted = ANSWER[:limit]
+    wanted, displacements = ANSWER[:limit], rng.choice([0, 0, 100])
 
     def broke(failure):
         run.step(Broke(failure, client_has_content=stream and bool(reply)))
@@ -60,7 +61,14 @@ def play(seed):
         else:
             rest, heard = list(ANSWER.removeprefix(action.continuation)[: action.max_tokens]), None
             while run.action is action:
-                match rng.choices(["token", "die", "stall", "hang up", "cut"], [80, 9, 2, 1, 1])[0]:
+                blows = ["token", "die", "stall", "hang up", "cut", "displace"]
+                match rng.choices(blows, [80, 9, 2, 1, 1, displacements])[0]:
+                    case "displace":
+                        count, displacements = machine.count, displacements - 1
+                        broke(displacement())
+                        if not isinstance(run.action, Conclude):  # at its token limit
+                            assert machine.count == count - 1, "it cost an attempt"
+                            assert action.seat.engine.id not in run.action.avoid
                     case "token" if rest:
                         reply += machine.transcript.admit(TextDelta(rest.pop(0))).text
                         heard = run.now = run.now + rng.random()

@@ -48,10 +48,11 @@ class Scene:
     def leave(self, engine):
         return self.offer(engine, slots=0)
 
-    def ask(self, caller="c", name="m", *needs, avoid=(), trusted_only=False, **more):
+    def ask(self, caller="c", name="m", *needs, avoid=(), trusted_only=False, yields=False, **more):
         context = Demand.context_class(more.get("tokens", 0))
         ids = frozenset(engine.id for engine in avoid)
-        ticket = Ticket(Demand(name, frozenset(needs), context, trusted_only, ids), caller, **more)
+        demand = Demand(name, frozenset(needs), context, trusted_only, ids, yields=yields)
+        ticket = Ticket(demand, caller, **more)
         self._note(self.scheduler.submit(ticket, self.now))
         return ticket
 

@@ -19,6 +19,7 @@ class Storm(Scene):
         self.offers = {}
         self.queued, self.ended = [], []
         self.hosts = {}
+        self.yielding_share = self.chance.choice([0, 0.3, 0.6])
         self.seen = Counter()
 
     def some(self, things, share=0.5):
@@ -58,11 +59,14 @@ class Storm(Scene):
                 tokens=chance.choice([0, 500, 3000, 20_000]),
                 marks=[(chance.randrange(5), 400)],
                 retry=chance.random() < 0.1,
+                yields=chance.random() < self.yielding_share,
             )
         except QueueFull:
             self.seen["refusals"] += 1
         else:
             self.queued.append(ticket)
+            loss = chance.choice([0, 5, 50, float("inf")])
+            ticket.loss = lambda: loss
 
     def a_request_ends(self):
         """Whether it was running, was waiting or had ended already."""
@@ -96,9 +100,16 @@ class Storm(Scene):
         return [engine for engine in roomy if not engine.resting] or roomy
 
     def check(self):
-        fresh = {ticket.seat.engine for ticket in self.granted}
+        fresh = {ticket.seat.engine for ticket in self.granted if ticket.seat}
+        wanted = {t.seat.engine for t in self.granted if t.seat and not t.demand.yields}
         while self.granted:
             ticket = self.granted.pop()
+            if ticket.displaced:
+                assert ticket.demand.yields
+                assert self.hosts.pop(ticket) in wanted, "displaced for nobody's sake"
+                self.ended.append(ticket)
+                self.seen["displacements"] += 1
+                continue
             assert ticket in self.queued, "granted twice, or after its end"
             assert ticket.seat.engine in self.may_serve(ticket.demand)
             assert ticket.seat.key == ticket.demand.model
@@ -113,6 +124,9 @@ class Storm(Scene):
         for ticket in self.queued:
             matches = self.may_serve(ticket.demand)
             assert all(busy[e] >= self.offers[e][0] for e in matches), "waits beside a free seat"
+            firm = Counter(e for t, e in self.hosts.items() if not t.demand.yields)
+            kept_out = all(firm[e] >= self.offers[e][0] for e in matches)
+            assert kept_out or ticket.demand.yields, "waits beside a slot that is only lent"
             assert self.scheduler.can_serve(ticket.demand) == bool(matches)
             assert (ticket.waiting, ticket.seat) == (True, None)
         assert all(not t.waiting and t.seat.engine is e for t, e in self.hosts.items())
@@ -145,9 +159,10 @@ def test_no_slot_is_lost_or_doubled_and_nothing_is_left_behind(first_seed):
         storm.wait(300)
         assert len(set(storm.ended)) == len(storm.ended)
         assert (storm.scheduler.pools, storm.scheduler._rests) == ({}, [])
+        assert not storm.scheduler.loans.by_engine
         assert not any(engine.busy or engine.seats for engine in storm.offers)
         seen += storm.seen
-    assert min(seen[kind] for kind in ("grants", "refusals", "rests")) > 50
+    assert min(seen[kind] for kind in ("grants", "refusals", "rests", "displacements")) > 50
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -161,5 +176,5 @@ def test_every_request_is_served_once_an_able_engine_stays(seed):
         storm.check()
     assert storm.queued == []
     for pool in storm.scheduler.pools.values():
-        assert not (pool.queues or pool.ledger.active)
+        assert not (pool.queues or pool.ledger.active or pool.yielding_ledger.active)
         assert sum(len(lane.free) for lane in pool.lanes.values()) == len(pool.seats)

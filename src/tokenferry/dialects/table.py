@@ -65,6 +65,7 @@ def read_leniently(dialect: Dialect, body: bytes, content_type: str = "") -> tup
     try:
         request = dialect.read(fields)
         request.dialect = dialect.name
+        request.flex = fields.get("service_tier") == "flex" and dialect.name.startswith("openai.")
         # The body may hold more schemas than the neutral form, as in tools that are not allowed.
         for tools in filter(None, ([tool.schema for tool in request.tools], fields.get("tools"))):
             if len(written := dump(tools)) > MAX_TOOLS_SIZE:

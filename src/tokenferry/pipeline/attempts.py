@@ -3,6 +3,9 @@
 A request is tried on one engine after another until it has an ending. While its client has seen
 nothing, each attempt starts afresh. After that, the next engine must continue from the text that
 the client has. Tokens go straight to the transcript, so they cost this machine nothing.
+
+A request that yields may be displaced any number of times. It then goes on as after a lost worker,
+except that the attempt is not counted and the engine is not avoided.
 """
 
 import copy
@@ -17,6 +20,7 @@ from msgspec import Struct
 from tokenferry.pipeline.request import ClientRequest
 from tokenferry.pipeline.transcript import Transcript
 from tokenferry.scheduler import Demand, Seat
+from tokenferry.scheduler.engines import READING_RATIO
 from tokenferry.turn.events import Done
 from tokenferry.turn.failure import Failure, Fault, Kind
 
@@ -32,7 +36,13 @@ _QUARANTINE_SECONDS: Final = 60.0
 _QUARANTINE_SIZE: Final = 1024
 _LOST: Final = (Kind.WORKER_LOST, Kind.WORKER_SILENT)
 #: After these the same engine may soon be well again, so it is worth waiting for.
-_PASSING: Final = (*_LOST, Kind.ENGINE_DIED, Kind.ENGINE_UNREACHABLE, Kind.DECLINED)
+_PASSING: Final = (
+    *_LOST,
+    Kind.ENGINE_DIED,
+    Kind.ENGINE_UNREACHABLE,
+    Kind.DECLINED,
+    Kind.NO_SPARE_SLOT,
+)
 
 
 class State(Enum):
@@ -188,6 +198,17 @@ class Attempts:
             late = f"stalled for {self._stall_timeout:g} s in the middle of the answer"
         return Failure(Kind.TIMEOUT, f"the engine {late}")
 
+    def loss(self, *, client_has_content: bool) -> float:
+        """What displacing this attempt would waste, as so many tokens written."""
+        prompt, written = self._request.measure.tokens, self.transcript.tokens
+        if not client_has_content:
+            return prompt / READING_RATIO + written
+        kept = copy.copy(self.transcript)
+        kept.discard_calls()
+        if self._needs_to_continue(kept) is None:
+            return math.inf
+        return (prompt + kept.tokens) / READING_RATIO + written - kept.tokens
+
     def _send(self, granted: Granted, now: float) -> Send | Queue:
         seat, request = granted.seat, self._request
         if granted.needs_trust and not seat.engine.trusted:
@@ -215,21 +236,23 @@ class Attempts:
                 failure.retry_after = max(failure.retry_after - int(now - self._failed_at), 1)
             return Fail(failure)
         engine, self._failed_at = self._granted.seat.engine, now
-        if not self._may_retry(failure, trusted=engine.trusted):
+        displaced = failure.kind is Kind.NO_SPARE_SLOT
+        if not (displaced or self._may_retry(failure, trusted=engine.trusted)):
             stand_in = estimated and fault is not Fault.RELAY
             return Conclude(Done(), estimate=True) if stand_in else Fail(failure)
         self.transcript.discard_calls()
         demands, start_over = self._queue.demands, not event.client_has_content
         if start_over:
             self.transcript = Transcript(self._request, holds_calls=self._holds_calls)
-        elif (needs := self._needs_to_continue()) is None:
+        elif (needs := self._needs_to_continue(self.transcript)) is None:
             return Fail(failure)
         elif self._tokens_left() == 0 and self.transcript.tokens:
             return Conclude(Done("length"))
         else:
             last = self._granted.demand
             demands = [last._replace(needs=last.needs | needs, avoid=frozenset())]
-        avoid = self._queue.avoid | {engine.id}
+        self.count -= displaced
+        avoid = self._queue.avoid - {engine.id} if displaced else self._queue.avoid | {engine.id}
         self._queue = Queue(demands, avoid, failure, self._comeback(demands, failure), start_over)
         return self._queue
 
@@ -252,12 +275,12 @@ class Attempts:
             and self.count < _MOST_ATTEMPTS
         )
 
-    def _needs_to_continue(self) -> frozenset[str] | None:
+    def _needs_to_continue(self, transcript: Transcript) -> frozenset[str] | None:
         """What an engine needs to carry on from what the client has. None if that is unsafe."""
-        if not self._request.may_continue or self.transcript.cannot_resume:
+        if not self._request.may_continue or transcript.cannot_resume:
             return None
         # After nothing but thinking, a fresh start reads as further thinking.
-        return self._request.needs_to_continue if self.transcript.text else frozenset()
+        return self._request.needs_to_continue if transcript.text else frozenset()
 
     def _comeback(self, demands: list[Demand], failure: Failure | None) -> Demand | None:
         if failure is None or failure.kind not in _PASSING or self._granted is None:
@@ -268,6 +291,12 @@ class Attempts:
     def _tokens_left(self) -> int | None:
         limit = self._request.max_tokens
         return limit and max(limit - self.transcript.tokens, 0)
+
+
+def displacement() -> Failure:
+    """A client sees it only if its answer cannot go on."""
+    message = "this flex request gave up its slot to another, and cannot be continued; ask again"
+    return Failure(Kind.NO_SPARE_SLOT, message, retry_after=5)
 
 
 def engine_not_ready(failure: Failure) -> bool:

@@ -53,7 +53,9 @@ class ClientRequest:
         #: It is autocomplete: the text between a prompt and a suffix.
         self.fills = bool(parsed.suffix) or dialect is editors.INFILL
         #: It takes only a slot that nobody else wants, and gives that up when somebody does.
-        self.yields = False
+        self.yields = parsed.flex and not operation.slotless_seconds
+        #: It yields, and `queue_timeout` does not apply: whoever made it will cancel it.
+        self.patient = False
         self.has_tools = bool(parsed.tools)
         self.native_only = parsed.native_only[:1]
         if parsed.logprobs is not None:

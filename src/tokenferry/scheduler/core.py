@@ -7,6 +7,10 @@ no waiting ticket matches a free seat, so there are only two decisions:
 - A slot frees: among the requests that its engine matches, the highest priority; then a model that
   is loaded, if the engine has lately swapped; then not the caller whom it served last; then the
   model whose turn was longest ago. Within a model it is the caller served the fewest tokens.
+
+A ticket that yields comes after all that do not, and only borrows its slot: between events, no
+other waiting ticket matches a seat that could have that slot. Tickets that are displaced to keep
+this true are returned too, each before the one that takes its place.
 """
 
 import heapq
@@ -16,6 +20,7 @@ from typing import Final
 from msgspec import Struct
 
 from tokenferry.scheduler.engines import Engine, Seat, smoothed
+from tokenferry.scheduler.loans import Loans
 from tokenferry.scheduler.pool import Pool
 from tokenferry.scheduler.prefixes import Prefixes
 from tokenferry.scheduler.tickets import Demand, Ticket
@@ -49,6 +54,7 @@ class Scheduler:
         self.max_waiting = max_waiting
         self.max_waiting_per_caller = max_waiting_per_caller
         self.pools: dict[str, Pool] = {}
+        self.loans = Loans()
         self._prefixes = Prefixes()
         self._rests: list[tuple[float, int, Engine]] = []
 
@@ -70,10 +76,12 @@ class Scheduler:
                 self.pools[key] = Pool()
         engine.former_seats = list(former.values())
         self._count_apart(engine)
+        self.loans.review(engine)
         granted = self._refile(engine, now)
         for seat in gone:  # those who waited for it may now settle for less
-            granted += self._settle(self.pools[seat.key], now)
-            self._forget_if_unused(seat.key)
+            if pool := self.pools.get(seat.key):  # its last ticket may just have been displaced
+                granted += self._settle(pool, now)
+                self._forget_if_unused(seat.key)
         return granted
 
     def can_serve(self, demand: Demand) -> bool:
@@ -102,14 +110,22 @@ class Scheduler:
         demand = ticket.demand
         pool = self.pools.get(demand.model) or self.pools.setdefault(demand.model, Pool())
         ticket.arrived = now
-        account = pool.ledger.enter(ticket.caller)
+        ledger = pool.ledger_for(demand)
+        account = ledger.enter(ticket.caller)
         holders = self._prefixes.holders(demand.model, ticket.marks, now)
         if seats := pool.free_seats(demand, holders):
             self._grant(ticket, self._choose(pool, ticket, seats, holders, now), holders, now)
             return [ticket]
+        if self.loans.by_engine and not demand.yields:
+            seats = pool.seats_on(self.loans.by_engine, demand)
+            if seat := self.loans.cheapest(seats, holders):
+                displaced = self._make_room(seat, now)
+                self._grant(ticket, seat, holders, now)
+                return [*displaced, ticket]
         own = account.waiting >= self.max_waiting_per_caller
-        if (own or pool.waiting >= self.max_waiting) and not ticket.retry:
-            pool.ledger.leave(ticket.caller)
+        alike = pool.yielding if demand.yields else pool.waiting - pool.yielding
+        if (own or alike >= self.max_waiting) and not ticket.retry:
+            ledger.leave(ticket.caller)
             self._forget_if_unused(demand.model)
             raise QueueFull(own=own)
         pool.enqueue(ticket)
@@ -121,14 +137,9 @@ class Scheduler:
         granted = []
         if ticket.waiting:
             self.pools[key].dequeue(ticket)
-            self.pools[key].ledger.leave(ticket.caller)
+            self.pools[key].ledger_for(ticket.demand).leave(ticket.caller)
         elif seat := ticket.seat:
-            ticket.seat = None
-            seat.running -= 1
-            seat.engine.busy -= 1
-            self._count_apart(seat.engine)
-            self.pools[key].ledger.finish(ticket, outcome.written)
-            self._learn(ticket, seat, outcome, now)
+            self._vacate(ticket, seat, outcome, now)
             granted = self._refile(seat.engine, now)
         self._forget_if_unused(key)
         return granted
@@ -165,11 +176,33 @@ class Scheduler:
         engine.last_caller = ticket.caller
         if not ticket.was_loaded:
             engine.swapped = now
-        pool.ledger.start(ticket)
+        pool.ledger_for(ticket.demand).start(ticket)
+        if ticket.demand.yields:
+            self.loans.add(ticket, engine)
         pool.probation_debt = pool.probation_debt - 1 if engine.share == 1 else 1 / engine.share - 1
         self._prefixes.note(seat.key, ticket.marks, seat.id, now)
         for each in engine.seats.values():
             self.pools[each.key].rerank(each)
+
+    def _vacate(self, ticket: Ticket, seat: Seat, outcome: Outcome, now: float) -> None:
+        ticket.seat = None
+        seat.running -= 1
+        seat.engine.busy -= 1
+        self._count_apart(seat.engine)
+        self.pools[seat.key].ledger_for(ticket.demand).finish(ticket, outcome.written)
+        if ticket.demand.yields:
+            self.loans.remove(ticket, seat.engine)
+        self._learn(ticket, seat, outcome, now)
+
+    def _make_room(self, seat: Seat, now: float) -> list[Ticket]:
+        """Take back a slot that `seat` can use. A grant on it must follow."""
+        displaced = self.loans.to_displace(seat) or []
+        for ticket in displaced:
+            assert ticket.seat is not None
+            ticket.displaced = True
+            self._vacate(ticket, ticket.seat, Outcome(), now)
+            self._forget_if_unused(ticket.demand.model)
+        return displaced
 
     @staticmethod
     def _count_apart(engine: Engine) -> None:
@@ -206,11 +239,14 @@ class Scheduler:
         return granted
 
     def _settle(self, pool: Pool, now: float) -> list[Ticket]:
-        """A pool's lanes have changed, so any of its free seats may now match a queue."""
+        """A pool's lanes have changed, so any of its free or lent slots may now match a queue."""
         granted: list[Ticket] = []
         if pool.waiting:
             for _, seat_id in sorted(rank for lane in pool.lanes.values() for rank in lane.free):
                 granted += self._fill(pool.seats[seat_id].engine, now)
+        if pool.waiting > pool.yielding:
+            for engine in list(self.loans.by_engine):
+                granted += self._fill(engine, now)
         return granted
 
     def _fill(self, engine: Engine, now: float) -> list[Ticket]:
@@ -219,24 +255,34 @@ class Scheduler:
             candidates = [
                 (self._turn(ticket, seat, now), ticket, seat)
                 for seat in engine.seats.values()
-                if (pool := self.pools[seat.key]).waiting
-                and seat.free
-                and (ticket := pool.next_for(seat))
+                if (pool := self.pools[seat.key]).waiting and (ticket := self._next_for(pool, seat))
             ]
             if not candidates:
                 break
             _, ticket, seat = min(candidates)
             self.pools[seat.key].dequeue(ticket)
+            if not seat.free:
+                granted += self._make_room(seat, now)
             self._grant(ticket, seat, self._prefixes.holders(seat.key, ticket.marks, now), now)
             granted.append(ticket)
         return granted
+
+    def _next_for(self, pool: Pool, seat: Seat) -> Ticket | None:
+        if seat.free:
+            return pool.next_for(seat) or (
+                pool.next_for(seat, yields=True) if pool.yielding else None
+            )
+        wanted = pool.waiting > pool.yielding and seat.engine in self.loans.by_engine
+        return pool.next_for(seat) if wanted and self.loans.to_displace(seat) is not None else None
 
     @staticmethod
     def _turn(ticket: Ticket, seat: Seat, now: float) -> tuple[float, ...]:
         deferred = not seat.loaded and now - seat.engine.swapped < SWAP_PATIENCE
         again = ticket.caller == seat.engine.last_caller
-        return -ticket.priority, deferred, again, seat.last_granted, ticket.arrived, seat.id
+        rank = ticket.demand.yields, -ticket.priority
+        return *rank, deferred, again, seat.last_granted, ticket.arrived, seat.id
 
     def _forget_if_unused(self, key: str) -> None:
-        if (pool := self.pools.get(key)) and not (pool.seats or pool.ledger.active):
+        pool = self.pools.get(key)
+        if pool and not (pool.seats or pool.ledger.active or pool.yielding_ledger.active):
             del self.pools[key]

@@ -9,7 +9,7 @@ from tokenferry.turn.models import Model
 #: Tokens a second. An engine that has not been measured looks fast, so that it is tried.
 _UNMEASURED: Final = 1000.0
 #: Reading a prompt is typically this much faster than writing, token for token.
-_READING_RATIO: Final = 25
+READING_RATIO: Final = 25
 _SMOOTHING: Final = 0.3
 #: A second of reading counts as several: its client sees nothing, and other streams slow down.
 _READING_WEIGHT: Final = 4
@@ -51,6 +51,10 @@ class Engine:
         self.busy = 0
         #: The part of `busy` that runs on models' own slots.
         self.busy_apart = 0
+        #: Whether yielding tickets may run on it. An older relay would never displace them.
+        self.lends = True
+        #: By `Seat.place`, the slots that other relays' yielding tickets hold, beyond `slots`.
+        self.lent_elsewhere: dict[str, int] = {}
         self.seats: dict[str, Seat] = {}
         #: Withdrawn in mid-answer. If their models return, those answers still hold their slots.
         self.former_seats: list[Seat] = []
@@ -89,6 +93,7 @@ class Traits(NamedTuple):
     trusted: bool
     proven: bool
     resting: bool
+    lends: bool = True
 
 
 class Seat:
@@ -120,15 +125,20 @@ class Seat:
         return self.engine.busy - self.engine.busy_apart, self.engine.slots
 
     @property
+    def place(self) -> str:
+        """Which slots its answers count against: its key for its own, or "" for the shared ones."""
+        own = self.model.slots is not None and self.engine.seats.get(self.key) is self
+        return self.key if own else ""
+
+    @property
     def free(self) -> bool:
         busy, slots = self.load
         return busy < slots
 
     def current_traits(self) -> Traits:
         engine, context = self.engine, self.model.context or float("inf")
-        return Traits(
-            self.model.abilities, context, engine.trusted, engine.share == 1, engine.resting
-        )
+        standing = engine.trusted, engine.share == 1, engine.resting, engine.lends
+        return Traits(self.model.abilities, context, *standing)
 
     def miss_rate(self, now: float) -> float:
         """How often it has lately forgotten a prompt that it was expected to remember."""
@@ -142,7 +152,7 @@ class Seat:
         """The seconds in which it is expected to finish a request, with reading weighted."""
         engine = self.engine
         writing = self.writing_speed or _UNMEASURED
-        reading = unread / (self.reading_speed or writing * _READING_RATIO)
+        reading = unread / (self.reading_speed or writing * READING_RATIO)
         seconds = reading * _READING_WEIGHT * (1 + _TURNS_AHEAD * miss_rate) + to_write / writing
         seconds *= 1 + engine.busy / self.load[1]  # streams share the GPU
         if not self.loaded:

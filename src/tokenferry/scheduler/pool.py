@@ -1,9 +1,10 @@
 """One model's seats and queues, filed so that no decision has to look at them all."""
 
 import bisect
+from collections.abc import Iterable
 from typing import Final
 
-from tokenferry.scheduler.engines import Seat, Traits
+from tokenferry.scheduler.engines import Engine, Seat, Traits
 from tokenferry.scheduler.fairness import FairQueue, Ledger
 from tokenferry.scheduler.tickets import Demand, Ticket
 
@@ -11,6 +12,8 @@ from tokenferry.scheduler.tickets import Demand, Ticket
 _TYPICAL_PROMPT: Final = 1000
 TYPICAL_ANSWER: Final = 200
 _SHORTLIST: Final = 3
+#: Queues, each with the engines that it avoids.
+_Queues = list[tuple[frozenset[int], FairQueue]]
 
 
 class Lane:
@@ -28,13 +31,20 @@ class Pool:
         self.lanes: dict[Traits, Lane] = {}
         self.queues: dict[Demand, FairQueue] = {}
         self.ledger = Ledger()
+        #: Kept apart, so that a caller's yielding work never counts against its other requests.
+        self.yielding_ledger = Ledger()
         self.waiting = 0
+        #: The part of `waiting` that yields.
+        self.yielding = 0
         self.typical_answer = float(TYPICAL_ANSWER)
         #: Grants to proven seats that must pass before an unproven one is chosen over them again.
         self.probation_debt = 0.0
         self._matches: dict[Demand, list[Traits]] = {}
         #: The queues that each lane may serve. Good until a lane or a queue changes.
-        self._served: dict[Traits | None, list[tuple[frozenset[int], FairQueue]]] = {}
+        self._served: dict[tuple[Traits | None, bool], _Queues] = {}
+
+    def ledger_for(self, demand: Demand) -> Ledger:
+        return self.yielding_ledger if demand.yields else self.ledger
 
     def file(self, seat: Seat) -> bool:
         """Bring a seat's place up to date. Return whether it changed lanes."""
@@ -90,6 +100,7 @@ class Pool:
             for traits, lane in self.lanes.items()
             if demand.needs <= traits.abilities
             and (traits.trusted or not demand.trusted_only)
+            and (traits.lends or not demand.yields)
             and not lane.engine_ids <= demand.avoid
         ]
         enough = min(demand.context, max((traits.context for traits in able), default=0))
@@ -115,21 +126,32 @@ class Pool:
                 seats.append(seat)
         return [seat for seat in seats if seat.engine.id not in demand.avoid]
 
-    def next_for(self, seat: Seat) -> Ticket | None:
-        if (served := self._served.get(seat.traits)) is None:
-            served = self._served[seat.traits] = [
+    def seats_on(self, engines: Iterable[Engine], demand: Demand) -> list[Seat]:
+        """The seats that match on these engines, free or not."""
+        matches = self.matches(demand)
+        return [
+            seat
+            for engine in engines
+            if demand.engine in (None, engine.id) and engine.id not in demand.avoid
+            if (seat := self._by_engine.get(engine.id)) and seat.traits in matches
+        ]
+
+    def next_for(self, seat: Seat, *, yields: bool = False) -> Ticket | None:
+        if (served := self._served.get((seat.traits, yields))) is None:
+            served = self._served[seat.traits, yields] = [
                 (demand.avoid, queue)
                 for demand, queue in self.queues.items()
-                if demand.engine is None and seat.traits in self.matches(demand)
+                if demand.engine is None and demand.yields == yields
+                if seat.traits in self.matches(demand)
             ]
         engine_id = seat.engine.id
         heads = [queue.head() for avoid, queue in served if engine_id not in avoid]
-        if own := self.queues.get(Demand(seat.key, engine=engine_id)):
+        if own := self.queues.get(Demand(seat.key, engine=engine_id, yields=yields)):
             heads.append(own.head())
         return min(heads)[1] if heads else None
 
     def enqueue(self, ticket: Ticket) -> None:
-        account = self.ledger.active[ticket.caller]
+        account = self.ledger_for(ticket.demand).active[ticket.caller]
         if (queue := self.queues.get(ticket.demand)) is None:
             queue = self.queues[ticket.demand] = FairQueue()
             self._served.clear()
@@ -137,6 +159,7 @@ class Pool:
         ticket.waiting = True
         account.waiting += 1
         self.waiting += 1
+        self.yielding += ticket.demand.yields
 
     def dequeue(self, ticket: Ticket) -> None:
         queue = self.queues[ticket.demand]
@@ -145,5 +168,6 @@ class Pool:
             del self.queues[ticket.demand]
             self._served.clear()
         ticket.waiting = False
-        self.ledger.active[ticket.caller].waiting -= 1
+        self.ledger_for(ticket.demand).active[ticket.caller].waiting -= 1
         self.waiting -= 1
+        self.yielding -= ticket.demand.yields

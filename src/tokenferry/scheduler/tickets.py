@@ -1,6 +1,6 @@
 """Requests as the scheduler sees them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tokenferry.scheduler.engines import Seat
@@ -16,6 +16,8 @@ class Demand(NamedTuple):
     avoid: frozenset[int] = frozenset()  # engine ids
     #: Another relay has chosen this engine, and asks for nothing but a slot on it.
     engine: int | None = None
+    #: It takes only a slot that no other demand wants, and is displaced when one does.
+    yields: bool = False
 
     @staticmethod
     def context_class(tokens: int) -> int:
@@ -25,11 +27,12 @@ class Demand(NamedTuple):
 
 
 class Ticket:
-    """One attempt at a request: waiting, then running on `seat`, then released."""
+    """One attempt at a request: waiting, then running on `seat`, then released or displaced."""
 
     __slots__ = (
         *("arrived", "cached", "caller", "demand", "handle", "marks", "max_tokens", "priority"),
         *("retry", "seat", "tokens", "urgent", "waiting", "was_loaded"),
+        *("displaced", "loss", "on_displaced"),
     )  # fmt: skip
 
     def __init__(
@@ -62,3 +65,16 @@ class Ticket:
         self.seat: Seat | None = None
         self.cached = 0  # prompt tokens that its seat is thought to remember
         self.was_loaded = True
+        #: It has been released, because it yields and another ticket wanted its slot.
+        self.displaced = False
+        #: What displacing it now would waste, as so many tokens written. Infinity ruins its answer.
+        self.loss: Callable[[], float] = _nothing
+        self.on_displaced: Callable[[], object] = _nothing
+
+    def drop_callbacks(self) -> None:
+        """They refer to what refers to the ticket, and a cycle would keep its prompt in memory."""
+        self.loss = self.on_displaced = _nothing
+
+
+def _nothing() -> float:
+    return 0.0

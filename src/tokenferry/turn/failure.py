@@ -48,6 +48,7 @@ class Kind(StrEnum):
     CANCELLED = "cancelled", 409, Fault.RELAY
     INTERNAL = "internal_error", 500, Fault.RELAY
     UNAVAILABLE = "unavailable", 503, Fault.RELAY
+    NO_SPARE_SLOT = "resource_unavailable", 429, Fault.RELAY  # for a request that yields
     OVERTIME = "duration_exceeded", 504, Fault.RELAY
 
 

@@ -151,6 +151,8 @@ class Request(Struct, kw_only=True):
     reply_options: Json = {}
     #: Leave the client's own messages as they are, even in shapes that some engines refuse.
     verbatim: bool = False
+    #: It asks for OpenAI's flex tier: only capacity that nobody else wants.
+    flex: bool = False
 
     def object_to(self, failure: Failure) -> None:
         """Note something that could not be read, and leave it for an engine to judge."""

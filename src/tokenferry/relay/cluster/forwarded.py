@@ -2,11 +2,12 @@
 
 import io
 from collections.abc import Callable
+from typing import Final
 
 from tokenferry.link.credit import weight
 from tokenferry.link.frames import Start
 from tokenferry.link.outbox import Outbox
-from tokenferry.relay.cluster.messages import Introduction
+from tokenferry.relay.cluster.messages import Displaced, Introduction
 from tokenferry.relay.workers.attempt import Attempt
 from tokenferry.relay.workers.fleet import Fleet, handle_of
 from tokenferry.scheduler import Demand, Engine, QueueFull, Ticket
@@ -14,9 +15,16 @@ from tokenferry.turn.events import Done, Event, Failed
 from tokenferry.turn.failure import Kind
 from tokenferry.turn.models import model_key
 
+#: A yielding request waits here for so many seconds. Then its own relay looks for another slot.
+_YIELDING_CHECKS: Final = 5
+
 
 class ForwardedAttempt(Attempt):
     forward: Callable[[list[Event]], None]
+    give_back: Callable[[], None]
+
+    def _tell_displaced(self) -> None:
+        self.give_back()
 
     def _hand_on(self, events: list[Event], cost: int) -> None:
         self.forward(events)
@@ -41,6 +49,7 @@ class ForwardedRequest:
         self._gone = gone
         self._body = io.BytesIO()
         self._missing = start.size
+        self._checks = 0
         self._ticket: Ticket | None = None
         self._attempt: ForwardedAttempt | None = None
 
@@ -64,12 +73,13 @@ class ForwardedRequest:
             self._begin()
         else:
             self._ticket = Ticket(
-                Demand(model, engine=self.engine.id),
+                Demand(model, engine=self.engine.id, yields=about.yields),
                 about.caller,
                 priority=about.priority,
                 tokens=about.tokens,
                 retry=bool(self._start.continuation),
             )
+            self._ticket.on_displaced = self._give_back
             try:
                 self._fleet.submit(self._ticket, self._begin)
             except QueueFull:
@@ -78,13 +88,24 @@ class ForwardedRequest:
     def check(self) -> None:
         """While it waits for a slot, nothing else would notice its engine leaving."""
         ticket = self._ticket
-        if ticket and ticket.waiting and not self._fleet.scheduler.can_serve(ticket.demand):
+        if not (ticket and ticket.waiting):
+            return
+        self._checks += 1
+        if not self._fleet.scheduler.can_serve(ticket.demand):
             self.decline("the worker has left")
+        elif ticket.demand.yields and self._checks >= _YIELDING_CHECKS:
+            self._give_back()
+
+    def _give_back(self) -> None:
+        if self._ticket:
+            self.cancel()
+            self._outbox.put(Displaced(self.stream))
+            self._gone(self.stream)
 
     def _begin(self) -> None:
         assert self.engine is not None
         self._attempt = ForwardedAttempt(self._fleet, handle_of(self.engine).worker, self._ticket)
-        self._attempt.forward = self.forward
+        self._attempt.forward, self._attempt.give_back = self.forward, self._give_back
         self._attempt.start(self._start, self._body.getvalue())
         self._body.close()
 
@@ -108,4 +129,5 @@ class ForwardedRequest:
         if attempt:
             attempt.close()
         if ticket:
+            ticket.drop_callbacks()
             self._fleet.release(ticket)

@@ -19,9 +19,16 @@ class Introduction(Struct, array_like=True, tag=100):
     priority: float
     tokens: int
     takes_slot: bool
+    yields: bool = False
 
 
-HopFrame = Beat | Start | Introduction | Piece | Cancel | Credit | Events | Received
+class Displaced(Struct, array_like=True, tag=101):
+    """Ends a job that yields: it has lost its slot, or has waited long enough for one."""
+
+    stream: int
+
+
+HopFrame = Beat | Start | Introduction | Displaced | Piece | Cancel | Credit | Events | Received
 decode_hop: Final = Decoder[HopFrame](HopFrame)
 
 
@@ -36,6 +43,8 @@ class WorkerEntry(Struct):
     #: Each engine's id, kind, slots and models.
     engines: list[tuple[int, str, int, tuple[Model, ...]]]
     suspect: bool = False
+    #: Its relay displaces yielding requests. One that does not is sent none.
+    lends: bool = False
 
 
 class _Message(Struct, array_like=True):
@@ -63,6 +72,8 @@ class Loads(_Message, tag=2):
     engines: list[tuple[str, int, dict[str, int]]]
     #: The same, with a model's key, for requests on a model's own slots. Those are not above.
     models: list[tuple[str, int, str, dict[str, int]]] = []
+    #: Likewise for requests that yield, which are in neither list above. "" is the shared slots.
+    yielding: list[tuple[str, int, str, dict[str, int]]] = []
 
 
 class Question(_Message, tag=3):

@@ -16,7 +16,7 @@ from tokenferry.relay.cluster.messages import FrameBatch, Introduction, Loads, W
 from tokenferry.relay.workers.fleet import Fleet, Job, Worker
 from tokenferry.runtime.logs import log
 from tokenferry.runtime.wakeup import Wakeup
-from tokenferry.scheduler import Demand, Ticket
+from tokenferry.scheduler import Demand, Seat, Ticket
 from tokenferry.turn.failure import Kind
 from tokenferry.turn.models import Model, model_key
 
@@ -34,11 +34,19 @@ class RemoteWorker(Worker):
         #: The slots that other relays were using when its relay last said. By engine id, and by
         #: model key for a model that has slots of its own ("" for the shared ones).
         self.theirs: dict[tuple[int, str], int] = {}
+        #: Likewise, those that they had only borrowed, for requests that yield.
+        self.borrowed: dict[tuple[int, str], int] = {}
         self._peer = peer
 
     def free_offers(self, *, at_least: int = 0) -> list[EngineOffer]:
+        """Also brings `lent_elsewhere` up to date, which goes with these offers."""
+        self.lent_elsewhere = {}
+
         def left(slots: int, engine: int, key: str = "") -> int:
-            return max(slots - self.theirs.get((engine, key), 0), at_least)
+            slots = max(slots - self.theirs.get((engine, key), 0), 0)
+            if lent := min(self.borrowed.get((engine, key), 0), slots):
+                self.lent_elsewhere.setdefault(engine, {})[key] = lent
+            return max(slots - lent, at_least)
 
         def reduced(model: Model, engine: int) -> Model:
             if not model.slots:
@@ -174,6 +182,8 @@ class Peer:
                 request.credit(amount)
             case frames.Cancel(id) if request := self.forwarded.pop(id, None):
                 request.cancel()
+            case messages.Displaced(id) if job := self._jobs.get(id):
+                job.displace()
             case frames.Received(size):
                 self.outbox.received(size)
 
@@ -186,7 +196,8 @@ class Peer:
         self.outbox.start(start, body)
         ticket = job.ticket or Ticket(Demand(""), caller="")
         place = ticket.caller, ticket.priority, ticket.tokens
-        self.outbox.put(Introduction(job.stream, worker_id, *place, job.ticket is not None))
+        slot = job.ticket is not None, ticket.demand.yields
+        self.outbox.put(Introduction(job.stream, worker_id, *place, *slot))
 
     def forget(self, job: Job, *, cancel: bool) -> None:
         del self._jobs[job.stream]
@@ -203,7 +214,7 @@ class Peer:
             if worker is None:
                 self.workers[id] = worker = RemoteWorker(self, id, entry)
                 self._fleet.join(worker)
-            worker.entry, worker.owner = entry, entry.owner
+            worker.entry, worker.owner, worker.lends = entry, entry.owner, entry.lends
             if worker.suspect != entry.suspect:
                 worker.suspect = entry.suspect
                 for job in self._jobs.values():
@@ -211,15 +222,24 @@ class Peer:
             self._fleet.offer(worker, worker.free_offers())
 
     def note_loads(self, loads: Loads) -> None:
-        theirs: dict[str, dict[tuple[int, str], int]] = {}
         shared = [(worker, engine, "", by_relay) for worker, engine, by_relay in loads.engines]
-        for worker_id, engine, key, by_relay in shared + loads.models:
-            if others := sum(by_relay.values()) - by_relay.get(self._own_id, 0):
-                theirs.setdefault(worker_id, {})[engine, key] = others
+        theirs, borrowed = self._of_others(shared + loads.models), self._of_others(loads.yielding)
         for id, worker in self.workers.items():
-            if worker.theirs != (now := theirs.get(id, {})):
-                worker.theirs = now
+            if (worker.theirs, worker.borrowed) != (
+                now := (theirs.get(id, {}), borrowed.get(id, {}))
+            ):
+                worker.theirs, worker.borrowed = now
                 self._fleet.offer(worker, worker.free_offers())
+
+    def _of_others(
+        self, loads: list[tuple[str, int, str, dict[str, int]]]
+    ) -> dict[str, dict[tuple[int, str], int]]:
+        """By worker, the requests that are not this relay's."""
+        found: dict[str, dict[tuple[int, str], int]] = {}
+        for worker_id, engine, key, by_relay in loads:
+            if others := sum(by_relay.values()) - by_relay.get(self._own_id, 0):
+                found.setdefault(worker_id, {})[engine, key] = others
+        return found
 
     def queue_on_full_engines(self) -> None:
         """Offer a slot for a moment on each engine that others have filled.
@@ -229,6 +249,11 @@ class Peer:
         """
         for worker in self.workers.values():
             seats = (seat for engine in worker.engines.values() for seat in engine.seats.values())
-            if any(seat.load == (0, 0) for seat in seats):
+            if any(map(self._shut_out, seats)):
                 self._fleet.offer(worker, worker.free_offers(at_least=1))
                 self._fleet.offer(worker, worker.free_offers())
+
+    def _shut_out(self, seat: Seat) -> bool:
+        """It has no slot for this relay, and no request from here but any that yield."""
+        busy, slots = seat.load
+        return not slots and busy == len(self._fleet.scheduler.loans.borrowers(seat))

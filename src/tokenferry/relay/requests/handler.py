@@ -94,7 +94,7 @@ class RequestHandler:
     def usage(self) -> Usage:
         """The engine's own count if it finished, else what the relay saw of the work."""
         billed = self.request.operation.billed
-        if billed is Billed.NOTHING or not self.machine.count:
+        if billed is Billed.NOTHING or not (self.machine.count or self.transcript.tokens):
             return Usage()
         if self.request.operation.unit:
             return Usage(units=self._units())
@@ -191,6 +191,9 @@ class RequestHandler:
     async def _find_seat(self, queue: flow.Queue) -> flow.Granted:
         if queue.start_over:
             self._start_over()
+            if queue.after and queue.after.kind is Kind.NO_SPARE_SLOT:
+                self.first_token = None  # work that was thrown away for another's sake is free
+        self.slot.note_progress(self.transcript.tokens)
         if self.request.operation.slotless_seconds:
             return flow.Granted(*self._router.any_seat(self.request, self.caller, queue))
         ticket = await self.slot.wait(queue, self.caller, self._reply)
@@ -202,6 +205,7 @@ class RequestHandler:
         self._reply.restart()
         for hold in self._holds:
             hold.shrink_to(0)
+        del self._holds[:-1]
 
     async def _send_slotless(self, send: flow.Send, seconds: float) -> None:
         with trio.move_on_after(seconds):
@@ -243,6 +247,8 @@ class RequestHandler:
         self._name_dropped([])
         headers["x-tokenferry-queue-ms"] = str(round(self.slot.seconds * 1000))
         self._owner = worker.owner
+        if self.request.yields and (ticket := started.attempt.ticket) and ticket.seat:
+            ticket.loss = lambda: self.machine.loss(client_has_content=self._reply.begun)
         self.transcript.begin_attempt(worker.owner)
         self._token_ceiling, self._weight_ceiling = send.token_ceiling, send.weight_ceiling
         self._most_held = self.request.operation.max_reply - sum(h.size for h in self._holds)

@@ -72,7 +72,8 @@ class Standby:
         """Returns whether a seat was tried."""
         fleet, ticket = self._router.fleet, self.slot.ticket
         avoid = fleet.suspect_engines() | self._passed_over
-        if ticket is None or (ticket.waiting and not fleet.scheduler.can_serve(ticket.demand)):
+        stranded = ticket and ticket.waiting and not fleet.scheduler.can_serve(ticket.demand)
+        if ticket is None or ticket.displaced or stranded:
             self.slot.release()
             self.slot.join(self.queue, self._caller, avoid, self._wake)
         if (ticket := self.slot.ticket) is None or (seat := ticket.seat) is None:

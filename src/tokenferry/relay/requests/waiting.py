@@ -1,5 +1,6 @@
 """A request's waits for a slot."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Final
 
@@ -27,6 +28,12 @@ class SlotWait:
         self.used_credit = False
         self._request = request
         self._router = router
+        #: How many tokens of the answer its client has, and since when.
+        self._progress = 0, trio.current_time()
+
+    def note_progress(self, tokens: int) -> None:
+        if tokens > self._progress[0]:
+            self._progress = tokens, trio.current_time()
 
     def release(self) -> None:
         """Give up the place in the queue, or the slot if an attempt has not done so."""
@@ -44,7 +51,7 @@ class SlotWait:
             ticket = self._join_first(queue.avoid) or await self._join_for_comeback()
             if ticket.seat is None:
                 ticket = await self._wait_in_queue(ticket, since, reply)
-                self.used_credit |= caller.has_credit
+                self.used_credit |= caller.has_credit and not self._request.yields
             return ticket
         finally:
             self.seconds += trio.current_time() - since
@@ -59,9 +66,14 @@ class SlotWait:
 
     async def _wait_in_queue(self, ticket: Ticket, since: float, reply: ClientReply) -> Ticket:
         model, settings = self._request.model, self._router.settings
-        deadline, servable_at = since + settings.queue_timeout, trio.current_time()
+        deadline, servable_at = self._deadline(since), trio.current_time()
         while ticket.seat is None:
             now = trio.current_time()
+            if ticket.displaced:  # between its grant and this task's turn to run
+                self._granted = trio.Event()
+                self._on_grant = self._granted.set
+                ticket = self._join(ticket.demand)
+                continue
             if self._router.fleet.scheduler.can_serve(ticket.demand):
                 servable_at = now
             elif other := self._join_first(frozenset()):
@@ -73,6 +85,10 @@ class SlotWait:
                 raise self._queue.after or away or Failure(Kind.UNAVAILABLE, message, retry_after=5)
             if now >= deadline:
                 message = f"no slot for {model!r} came free in {settings.queue_timeout:g} s"
+                if self._request.yields:
+                    message = f"no slot for {model!r} was spare for {settings.queue_timeout:g} s"
+                    message += '; ask again later, or without `service_tier: "flex"`'
+                    raise Failure(Kind.NO_SPARE_SLOT, message, retry_after=5)
                 raise Failure(Kind.UNAVAILABLE, message, retry_after=5)
             check = now + min(_CHECK_SECONDS, settings.model_grace or _CHECK_SECONDS)
             with trio.move_on_at(min(check, deadline, reply.keep_alive_at)):
@@ -80,6 +96,13 @@ class SlotWait:
             if ticket.seat is None:
                 await reply.flush()
         return ticket
+
+    def _deadline(self, since: float) -> float:
+        """A yielding request's waits count as one, or it could be displaced without end."""
+        if self._request.patient:
+            return math.inf
+        start = self._progress[1] if self._request.yields else since
+        return start + self._router.settings.queue_timeout
 
     async def _join_for_comeback(self) -> Ticket:
         """Nothing else can serve the request. Queue for a worker that may be back, or raise."""
@@ -115,13 +138,14 @@ class SlotWait:
         self.ticket = Ticket(
             demand,
             self._caller.id,
-            priority=self._caller.priority,
+            priority=self._caller.terms.priority if request.yields else self._caller.priority,
             tokens=request.measure.tokens,
             max_tokens=request.max_tokens,
             marks=request.measure.marks,
             retry=self._queue.after is not None,
             urgent=request.fills,
         )
+        self.ticket.on_displaced = self._on_grant
         try:
             self._router.fleet.submit(self.ticket, self._on_grant)
         except QueueFull as full:
@@ -129,5 +153,6 @@ class SlotWait:
                 message = f"you have too many requests waiting for {request.model!r}"
                 raise Failure(Kind.RATE_LIMITED, message, retry_after=2) from None
             message = f"the queue for {request.model!r} is full"
-            raise Failure(Kind.UNAVAILABLE, message, retry_after=2) from None
+            kind = Kind.NO_SPARE_SLOT if request.yields else Kind.UNAVAILABLE
+            raise Failure(kind, message, retry_after=2) from None
         return self.ticket

@@ -8,9 +8,10 @@ import trio
 
 from tokenferry.link.credit import OVERHEAD, WINDOW, weight
 from tokenferry.link.frames import ProtocolError, Start
-from tokenferry.pipeline.attempts import engine_not_ready
+from tokenferry.pipeline.attempts import displacement, engine_not_ready
 from tokenferry.relay.workers.fleet import Fleet, Job, Worker
 from tokenferry.scheduler import Outcome, Ticket
+from tokenferry.scheduler.engines import READING_RATIO
 from tokenferry.turn.events import DELTAS, CallStart, Done, Dropped, Event, Failed
 from tokenferry.turn.failure import Failure, Fault, Kind
 
@@ -52,6 +53,8 @@ class Attempt(Job):
             self._hand_on([self.failed], 0)
             return
         self._open = True
+        if self.ticket and self.ticket.demand.yields:
+            self.ticket.loss, self.ticket.on_displaced = self._loss, self.displace
         self.worker.start(self, start, body)
         if self.worker.id not in self._fleet.workers:  # it left between the grant and now
             self.lose()
@@ -88,6 +91,21 @@ class Attempt(Job):
             lost = Failed(kind, "the worker was lost before the answer was finished")
             self._end(lost)
             self._hand_on([lost], 0)
+
+    def _loss(self) -> float:
+        """Supposing that it must be redone. A request that knows better sets its ticket's."""
+        return self.tokens + (self.ticket.tokens / READING_RATIO if self.ticket else 0)
+
+    def displace(self) -> None:
+        """The engine is stopped at once, so that this precedes the next job on the link."""
+        if self._open:
+            self.close()
+            self.failed = Failed.of(displacement())
+            self._tell_displaced()
+
+    @abstractmethod
+    def _tell_displaced(self) -> None:
+        """Not as an event, or a worker could claim it and have a request asked without end."""
 
     @abstractmethod
     def _hand_on(self, events: list[Event], cost: int) -> None:
@@ -144,6 +162,7 @@ class Attempt(Job):
 
     def _release(self, outcome: Outcome) -> None:
         if self.ticket:
+            self.ticket.drop_callbacks()
             self._fleet.release(self.ticket, outcome)
 
 
@@ -183,6 +202,9 @@ class LocalAttempt(Attempt):
             self._unflushed += cost
         except Exception as error:  # the request's trouble, not the link's
             self._queue(error, 0)
+
+    def _tell_displaced(self) -> None:
+        self._queue(displacement(), 0)
 
     def flush(self) -> None:
         cost, self._unflushed = self._unflushed, 0

@@ -49,6 +49,9 @@ class Job(ABC):
     def lose(self, kind: Kind = Kind.WORKER_LOST) -> None:
         """The link has ended. Events that came before that still reach the client."""
 
+    def displace(self) -> None:  # noqa: B027
+        """It yields, and its slot is wanted. Earlier events still reach the client."""
+
 
 class Worker(ABC):
     """Whatever can run jobs for this relay."""
@@ -68,6 +71,10 @@ class Worker(ABC):
         self.drained = False
         #: It has fallen silent or lost its connection. It gets no new work until it is heard again.
         self.suspect = False
+        #: Whether the relay that holds its link displaces yielding requests.
+        self.lends = True
+        #: By engine id, what is to be `Engine.lent_elsewhere`.
+        self.lent_elsewhere: dict[int, dict[str, int]] = {}
         self.gpus: tuple[Gpu, ...] = ()
         self.since = time.time()
         self.offers: list[EngineOffer] = []
@@ -176,6 +183,7 @@ class Fleet:
         granted = []
         for id in worker.engines.keys() - offered.keys():
             worker.withdrawn[id] = worker.engines.pop(id)
+            worker.withdrawn[id].lent_elsewhere = {}
             granted += self.scheduler.offer(worker.withdrawn[id], 0, (), now)
         worker.withdrawn = {id: engine for id, engine in worker.withdrawn.items() if engine.busy}
         for id, offer in offered.items():
@@ -184,7 +192,10 @@ class Fleet:
                 engine = Engine(handle, now=now, trusted=worker.trusted, remote=worker.remote)
                 worker.engines[id] = worker.withdrawn.pop(id, engine)
             usable = _without_slots(offer) if worker.suspect else offer
-            granted += self.scheduler.offer(worker.engines[id], usable.slots, usable.models, now)
+            engine = worker.engines[id]
+            engine.lends = worker.lends
+            engine.lent_elsewhere = {} if worker.suspect else worker.lent_elsewhere.get(id, {})
+            granted += self.scheduler.offer(engine, usable.slots, usable.models, now)
         self._wake(granted)
         for key in (key for engine in worker.engines.values() for key in engine.seats):
             gone.pop(key, None)
@@ -227,7 +238,7 @@ class Fleet:
     def _wake(granted: list[Ticket]) -> None:
         for ticket in granted:
             assert callable(ticket.handle)
-            ticket.handle()
+            (ticket.on_displaced if ticket.displaced else ticket.handle)()
 
     def seats(self, model_key: str) -> Iterable[Seat]:
         pool = self.scheduler.pools.get(model_key)

@@ -90,7 +90,7 @@ class Router:
         if request.wishes:
             needs = [each | wishes for each in needs for wishes in (request.wishes, frozenset())]
         demands = [
-            Demand(key, each, context, trusted_only or guarded)
+            Demand(key, each, context, trusted_only or guarded, yields=request.yields)
             for key, trusted_only in self._targets(request.model, caller)
             for each in needs
         ]
@@ -135,6 +135,10 @@ class Router:
             return uncarried(
                 "input_suffix", f"the model {request.model!r} cannot fill in the middle"
             )
+        ordinary = (d._replace(yields=False) for d in self.demands(request, caller))
+        if request.yields and any(self.servable(ordinary, frozenset())):
+            message = f"the workers of {request.model!r} are on relays too old for flex requests"
+            return Failure(Kind.NO_SPARE_SLOT, message, retry_after=_AWAY_RETRY_SECONDS)
         unguarded = (d._replace(trusted_only=False) for d in self.demands(request, caller))
         if self._guards_tools(request, caller) and any(self.servable(unguarded, frozenset())):
             if away := self.away(request.model, caller):
