@@ -19,7 +19,7 @@ async def test_it_gives_way_and_goes_on(stack, flex_on, other_on):  # noqa: F811
     relays = {"near": near, "far": far}
     flex = Later(stack, relays[flex_on].chat, stream=True, **FLEX)
     await until(lambda: relays[flex_on].tokens)
-    assert text_of((await relays[other_on].chat(stream=True)).text) == "now"
+    assert text_of((await relays[other_on].chat(stream=True, user="urgent")).text) == "now"
     assert text_of((await flex).text) == "ab"
     assert engine.calls[0].hung_up
     await until(lambda: near.busy == far.busy == guests(far) == 0)

@@ -16,7 +16,7 @@ def flex_is_held(times=1):
     left = iter(range(times))
 
     def script(call):
-        if b"flex" not in call.raw:
+        if b"urgent" in call.raw:
             return [Say("now"), End()]
         return [Say("b"), End()] if next(left, None) is None else [Say("a"), Hold()]
 
@@ -43,7 +43,7 @@ async def test_an_unstreamed_answer_is_redone(stack, route):
 
     reply = Later(stack, in_thread, ask)
     await until(lambda: engine.open)
-    assert text_of((await relay.chat(stream=True)).text) == "now"
+    assert text_of((await relay.chat(stream=True, user="urgent")).text) == "now"
     assert await reply == "b"
     assert engine.calls[0].hung_up and len(engine.calls) == 3
 
@@ -54,7 +54,7 @@ async def test_a_stream_is_continued_however_often_and_counted_as_one_attempt(st
     [handler] = await until(lambda: list(relay.core.handlers.values()))
     for tokens in range(1, 21):
         await until(lambda: relay.tokens == tokens)  # noqa: B023
-        assert text_of((await relay.chat(stream=True)).text) == "now"
+        assert text_of((await relay.chat(stream=True, user="urgent")).text) == "now"
     assert text_of((await reply).text) == "a" * 20 + "b"
     [worker] = relay.core.fleet.workers.values()
     assert (handler.attempts, [e.failures for e in worker.engines.values()]) == (1, [0])
