@@ -19,6 +19,7 @@ app.command("tokenferry.cli.relay:relay", name="relay", help="Run the public rel
 app.command("tokenferry.cli.worker:worker", name="worker", help="Share engines through a relay.")
 app.command("tokenferry.cli.worker:pause", name="pause", help="Take this machine's GPU back.")
 app.command("tokenferry.cli.worker:resume", name="resume", help="Share it again.")
+app.command("tokenferry.cli.batch:batch", name="batch", help="Run a file of requests when idle.")
 app.command("tokenferry.cli.keys:keys", name="key", help="Manage the relay's keys.")
 app.command("tokenferry.cli.invite:invite", name="invite", help="Make a link for volunteers.")
 app.command("tokenferry.cli.usage:usage", name="usage", help="Report what was used.")
