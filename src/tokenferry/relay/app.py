@@ -14,6 +14,7 @@ from tokenferry.relay.web.routes import (
     batches,
     catalog,
     editors,
+    files,
     inference,
     media,
     pages,
@@ -45,7 +46,7 @@ class RelayApp(QuartTrio):
     def __init__(self) -> None:
         super().__init__("tokenferry.relay", static_folder=None)
         self.config["MAX_CONTENT_LENGTH"] = None  # routes read bodies themselves, within limits
-        for_clients = inference, responses, batches, editors, media, textgen, catalog
+        for_clients = inference, responses, files, batches, editors, media, textgen, catalog
         for module in (*for_clients, service, workers, admin, pages):
             self.register_blueprint(module.routes)
         self.before_request(self._admit)

@@ -115,6 +115,13 @@ class Authenticator:
             raise Failure(Kind.UNAUTHENTICATED, problem)
         return self._caller(key, caller.address)
 
+    async def caller_with(self, key_id: str) -> Caller:
+        """For work that outlives its connection. Raises as `renew` does, or `StoreError`."""
+        await self.refresh()  # another relay may have known the key first
+        if (key := next((key for key in self._keys.values() if key.id == key_id), None)) is None:
+            raise Failure(Kind.UNAUTHENTICATED, "this key has been removed")
+        return self.renew(self._caller(key, ""))
+
     def check_failures(self, address: str) -> None:
         """Only further failures are slowed. A good key passes, as it may share the address."""
         if seconds := self._failures.wait(address, self.settings.max_failed_keys):

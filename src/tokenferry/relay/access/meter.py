@@ -99,6 +99,28 @@ class Allowance:
             await self.meter.settle(self.quota.account)
 
 
+class DeferredAllowance(Allowance):
+    """For a batch's line, which is charged only once its result is safe on disk.
+
+    It is never entered, so it takes none of its caller's requests at once or a minute.
+    """
+
+    def close(self) -> None:
+        """The request has ended, but its reservation stays until `release`."""
+
+    async def settle(self, used: int) -> None:
+        """No client is waiting to ask again."""
+
+    def keep_only(self, used: int) -> None:
+        self.used = used
+        if self.reserved:
+            self.meter.change_reserved(self, used)
+
+    def release(self, *, charged: bool) -> None:
+        self.used *= charged
+        super().close()
+
+
 class Meter:
     """Counts in this process. The day's counts start from what the store holds."""
 
@@ -126,6 +148,7 @@ class Meter:
 
     async def reserve(self, allowance: Allowance, prompt: int, output: int | None) -> int:
         """Reserve a prompt and up to `output` tokens more. Returns how many more."""
+        self._leave_half(allowance)
         quota, limit = allowance.quota, allowance.quota.limit or 0
         unspent = limit - self._today()[quota.account] - prompt
         left, least = unspent - self._reserved[quota.account], int(output != 0)
@@ -135,12 +158,29 @@ class Meter:
             output = max(left // OPEN_ENDED_PART, OPEN_ENDED_TOKENS)
         if min(output, unspent) > left:  # rather than cut this answer short for others' sake
             raise out_of_tokens(limit, only_reserved=True, words=quota.words)
-        self._count_reserved(allowance, prompt + min(output, left))
+        self.change_reserved(allowance, prompt + min(output, left))
         return min(output, left)
 
-    def _count_reserved(self, allowance: Allowance, tokens: int) -> None:
+    def _leave_half(self, allowance: Allowance) -> None:
+        """A batch waits while half of what is left is reserved, for its key's other requests."""
+        account, limit = allowance.quota.account, allowance.quota.limit or 0
+        reserved, unspent = self._reserved[account], limit - self._today()[account]
+        if isinstance(allowance, DeferredAllowance) and reserved and reserved * 2 >= unspent:
+            raise out_of_tokens(limit, only_reserved=True)
+
+    def change_reserved(self, allowance: Allowance, tokens: int) -> None:
+        self._reserved[allowance.quota.account] += tokens - allowance.reserved
         allowance.reserved = tokens
-        self._reserved[allowance.quota.account] += tokens
+
+    def catch_up(self, day: str, spent: dict[str, int]) -> None:
+        """The store holds amounts that did not pass through this meter."""
+        for account, amount in spent.items():
+            self._learn(day, account, amount)
+
+    def _learn(self, day: str, account: str, all_spent: int) -> None:
+        spent = self._today()
+        if day == self._day:
+            spent[account] = max(spent[account], all_spent)
 
     def leave(self, allowance: Allowance) -> None:
         id, account = allowance.caller.id, allowance.quota.account

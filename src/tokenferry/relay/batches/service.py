@@ -1,11 +1,33 @@
-"""A relay's files and batches."""
+"""A relay's files and batches. It takes up each unfinished batch that no other relay is running."""
+
+import contextlib
+import heapq
+from pathlib import Path
+from typing import Final, NoReturn
+from weakref import WeakValueDictionary
 
 import trio
+from filelock import FileLock
 
 from tokenferry.relay.access.authenticator import Authenticator
+from tokenferry.relay.access.caller import Caller
+from tokenferry.relay.batches.disk import on_disk
+from tokenferry.relay.batches.folder import Folder
+from tokenferry.relay.batches.library import Library
+from tokenferry.relay.batches.pacing import Pacer
+from tokenferry.relay.batches.records import FILE, BatchRecord
+from tokenferry.relay.batches.run import BatchRun, Parts
 from tokenferry.relay.requests.registry import RequestRegistry
-from tokenferry.relay.store.base import Store
+from tokenferry.relay.store.base import Store, StoreError
 from tokenferry.relay.workers.routing import Router
+from tokenferry.runtime.logs import describe, log
+from tokenferry.runtime.wakeup import Wakeup
+from tokenferry.turn.failure import Failure, Kind
+
+#: How soon another relay's death, or a cancellation that it took, is noticed.
+_LOOK_SECONDS: Final = 1.0
+_RETRY_SECONDS: Final = 5.0
+_SWEEP_SECONDS: Final = 300.0
 
 
 class BatchService:
@@ -17,10 +39,121 @@ class BatchService:
         authenticator: Authenticator,
         store: Store,
     ) -> None:
-        self._relay_id = relay_id
+        settings = router.settings
+        root = settings.files or (None if settings.valkey else Path(settings.data) / "files")
+        self._folder = Folder(Path(root).expanduser()) if root else None
+        self._used = requests, router, authenticator, store
+        self._router = router
+        self._runs: dict[str, BatchRun] = {}
+        self._pacers: WeakValueDictionary[str, Pacer] = WeakValueDictionary()
+        self._scope = trio.CancelScope()
+        self._wakeup = Wakeup()
+        #: Whether the folder may hold a batch that this relay has not seen.
+        self._shared = bool(settings.valkey)
+
+    async def library(self, caller: Caller) -> Library:
+        """Raises if the caller can have no files or batches."""
+        settings = self._router.settings
+        if caller.key is None:
+            raise Failure(Kind.FORBIDDEN, "files and batches belong to a key, and you sent none")
+        if not settings.files_mb_per_key:
+            raise Failure(Kind.FORBIDDEN, "files and batches are turned off on this relay")
+        return await self._library(caller.key.id)
+
+    async def _library(self, key: str) -> Library:
+        if self._folder is None:
+            message = "in a cluster, files and batches need a folder that the relays share"
+            raise Failure(Kind.UNSUPPORTED, f"{message}; the operator can name it with --files")
+        await on_disk(self._folder.check_version)
+        return Library(key, self._folder, self._router.settings, self._wakeup, self._troubles())
+
+    def _troubles(self) -> dict[str, str]:
+        return {id: run.trouble for id, run in self._runs.items() if run.trouble}
+
+    async def latest(self, most: int) -> list[BatchRecord]:
+        """Of every key: those that have not ended, and then the newest."""
+        if (folder := self._folder) is None:
+            return []
+
+        def read() -> list[BatchRecord]:
+            unfinished = folder.unfinished()
+            names = (name for name in folder.everything() if not name[1].startswith(FILE))
+            first = heapq.nlargest(most, names, lambda name: (name in unfinished, name[1][-24:]))
+            return [batch for name in first if (batch := folder.load(BatchRecord, *name))]
+
+        batches, troubles = await on_disk(read), self._troubles()
+        for batch in batches:
+            batch.waiting = troubles.get(batch.id, batch.waiting)
+        return batches
+
+    async def cancel(self, id: str) -> BatchRecord:
+        """Whoever owns it."""
+        for key, each in await on_disk(self._folder.unfinished) if self._folder else ():
+            if each == id:
+                library = await self._library(key)
+                return await library.cancel(await library.get(BatchRecord, "", id))
+        raise Failure(Kind.NOT_FOUND, "no such batch is running")
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         task_status.started()
+        if folder := self._folder:
+            with self._scope:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._keep_sweeping, folder)
+                    await self._keep_looking(folder, nursery)
 
     def drain(self) -> None:
-        """The relay has begun to shut down."""
+        """Stop every line, save the results so far, and leave the batches to other relays."""
+        self._scope.cancel()
+
+    async def _keep_looking(self, folder: Folder, nursery: trio.Nursery) -> NoReturn:
+        problem = None
+        while True:
+            idle = False
+            try:
+                idle, problem = not await self._look(folder, nursery), None
+            except Failure as failure:
+                if failure.message != problem:
+                    log.error("batches cannot be run", problem=failure.message)
+                problem = failure.message
+            with trio.move_on_after(_SWEEP_SECONDS if idle and not self._shared else _LOOK_SECONDS):
+                await self._wakeup.wait()
+
+    async def _look(self, folder: Folder, nursery: trio.Nursery) -> bool:
+        """Returns whether any batch is unfinished."""
+        await on_disk(folder.check_version)
+        unfinished = await on_disk(folder.unfinished)
+        for (key, id), cancelled in unfinished.items():
+            if id in self._runs:
+                if cancelled:
+                    self._runs[id].cancel()
+            elif lock := await on_disk(folder.take, key, id):
+                pacer = self._pacers.setdefault(key, Pacer(self._router))
+                self._runs[id] = BatchRun(key, id, Parts(folder, *self._used), pacer)
+                nursery.start_soon(self._hold, id, lock)
+        return bool(unfinished)
+
+    async def _hold(self, id: str, lock: FileLock) -> None:
+        """No batch's failure reaches another, or the relay. It is taken up again after a pause."""
+        run = self._runs[id]
+        try:
+            try:
+                await run.run()
+            finally:
+                with trio.CancelScope(shield=True):
+                    await on_disk(lock.release)
+        except Exception as error:
+            expected = isinstance(error, Failure | StoreError)
+            run.trouble = str(error) if isinstance(error, Failure) else "the relay's log says why"
+            problem = str(error) if expected else describe(error)
+            log.error("a batch is held up", batch=id, problem=problem)
+            await trio.sleep(_RETRY_SECONDS)
+        finally:
+            del self._runs[id]
+
+    async def _keep_sweeping(self, folder: Folder) -> NoReturn:
+        while True:
+            with contextlib.suppress(Failure):  # `_keep_looking` reports the folder's faults
+                await on_disk(folder.check_version)
+                await on_disk(folder.sweep)
+            await trio.sleep(_SWEEP_SECONDS)

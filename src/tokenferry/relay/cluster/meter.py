@@ -154,6 +154,7 @@ class SharedMeter(Meter):
         quota, limit = allowance.quota, allowance.quota.limit or 0
         wanted = -1 if output is None else output
         async with self._locked(quota.account):
+            self._leave_half(allowance)
             open_ended = meter.OPEN_ENDED_PART, meter.OPEN_ENDED_TOKENS
             answer = await self._ask("reserve", quota.account, limit, prompt, wanted, *open_ended)
             if answer is None:
@@ -162,7 +163,7 @@ class SharedMeter(Meter):
                 raise meter.out_of_tokens(
                     limit, only_reserved=answer[0] != b"spent", words=quota.words
                 )
-            self._count_reserved(allowance, prompt + answer[1])
+            self.change_reserved(allowance, prompt + answer[1])
             return answer[1]
 
     def leave(self, allowance: Allowance) -> None:

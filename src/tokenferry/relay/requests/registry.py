@@ -11,13 +11,14 @@ from tokenferry.pipeline.operation import Billed
 from tokenferry.pipeline.request import ClientRequest
 from tokenferry.relay.access.authenticator import Authenticator
 from tokenferry.relay.access.caller import Caller
-from tokenferry.relay.access.meter import Allowance, Meter
+from tokenferry.relay.access.meter import Allowance, DeferredAllowance, Meter
 from tokenferry.relay.requests.budget import Budget, Hold
 from tokenferry.relay.requests.handler import RequestHandler
 from tokenferry.relay.requests.replies import ClientReply
-from tokenferry.relay.store.usage import Row
-from tokenferry.relay.usage.recorder import UsageRecorder
+from tokenferry.relay.store.usage import Batch, Row
+from tokenferry.relay.usage.recorder import Charge, UsageRecorder
 from tokenferry.relay.workers.routing import Router
+from tokenferry.turn.events import Usage
 from tokenferry.turn.failure import Failure, Kind
 
 
@@ -29,7 +30,7 @@ class RequestRegistry:
         self.budget = Budget(0)
         self._router = router
         self._authenticator = authenticator
-        self._meter = meter
+        self.meter = meter
         self._recorder = recorder
         self._quarantine = Quarantine()
         self._one_ended = trio.Event()
@@ -46,9 +47,9 @@ class RequestRegistry:
         handler, outcome, settings = None, "hung_up", self._router.settings
         try:
             check_capacity()
-            hold, allowance = Hold(self.budget, caller.id), Allowance(self._meter, caller)
+            hold, allowance = Hold(self.budget, caller.id), Allowance(self.meter, caller)
             with hold, closing(allowance):
-                await self._meter.enter(allowance)
+                await self.meter.enter(allowance)
                 request = await read(hold)
                 if request.operation.unit:
                     await _reserve_units(request, allowance)
@@ -61,13 +62,34 @@ class RequestRegistry:
                     await handler.run()
                 finally:
                     allowance.used = handler.charged
-                    self._finish(handler)
+                    self._recorder.record(*self._finish(handler))
         except Exception as error:
             outcome = (error.kind if isinstance(error, Failure) else Kind.INTERNAL).value
             raise
         finally:
             if handler is None:
                 self._recorder.refused(caller, dialect, outcome)
+
+    async def serve_deferred(
+        self,
+        allowance: DeferredAllowance,
+        read: Callable[[Hold], Awaitable[ClientRequest]],
+        open_reply: Callable[[ClientRequest], ClientReply],
+        ended: Callable[[Charge, Usage], None],
+    ) -> None:
+        """As `serve`, but nothing is recorded. `ended` is told the cost, which may go to `bill`."""
+        with Hold(self.budget, f"deferred:{allowance.caller.id}") as hold:
+            request = await read(hold)
+            await _reserve_tokens(request, allowance, self._router.settings.max_output_tokens)
+            handler = RequestHandler(request, open_reply(request), allowance, hold, self._router)
+            self._register(handler)
+            try:
+                await handler.run()
+            finally:
+                ended(self._finish(handler), handler.usage)
+
+    def bill(self, charge: Charge, into: Batch) -> None:
+        self._recorder.record(*charge, into=into)
 
     def review(self, handler: RequestHandler) -> None:
         """Stop a request if its caller would no longer be let in."""
@@ -88,7 +110,7 @@ class RequestRegistry:
             handler.stop(Failure(Kind.QUARANTINED, message))
         self.review(handler)  # its key may have been revoked during the upload
 
-    def _finish(self, handler: RequestHandler) -> None:
+    def _finish(self, handler: RequestHandler) -> Charge:
         request, caller, usage = handler.request, handler.caller, handler.usage
         now = trio.current_time()
         del self.active[request.id]
@@ -115,8 +137,8 @@ class RequestRegistry:
         )
         if unit := request.operation.unit:
             setattr(row, unit, usage.units)
-        self._recorder.record(row, caller, handler.served(), handler.slot.used_credit, unit)
         self._recorder.history.ended(handler.progress)
+        return Charge(row, caller, handler.served(), handler.slot.used_credit, unit)
 
 
 async def _reserve_units(request: ClientRequest, allowance: Allowance) -> None:

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from typing import Final, NoReturn
+from typing import Final, NamedTuple, NoReturn
 
 import trio
 
@@ -22,6 +22,16 @@ _MOST_ROWS: Final = 100_000
 #: A backlog is saved in parts, since packing it for Valkey is work for the event loop.
 _ROWS_AT_ONCE: Final = 1000
 _ALWAYS_LOGGED: Final = Row.__struct_fields__[1 : -len(UNITS)]
+
+
+class Charge(NamedTuple):
+    """The arguments of `UsageRecorder.record`, for a request that has ended."""
+
+    row: Row
+    caller: Caller
+    served: dict[str, int]
+    used_credit: bool = False
+    unit: Unit | None = None
 
 
 class UsageRecorder:
@@ -54,7 +64,7 @@ class UsageRecorder:
     def refused(self, caller: Caller, dialect: str, outcome: str) -> None:
         """A request that never came as far as a queue."""
         key = caller.key.id if caller.key else ""
-        self._add(Row(time.time(), secrets.token_hex(12), key, dialect, outcome))
+        self._add(Row(time.time(), secrets.token_hex(12), key, dialect, outcome), self._open)
 
     def record(
         self,
@@ -63,39 +73,43 @@ class UsageRecorder:
         served: dict[str, int],
         used_credit: bool,
         unit: Unit | None = None,
+        into: Batch | None = None,
     ) -> None:
-        """`served` is the work, in tokens, by the owner of the worker that did it."""
-        self._add(row, unit)
+        """`served` is the work, in tokens, by the owner of the worker that did it.
+
+        Whoever passes `into` sees to it that it is saved.
+        """
+        batch = into or self._open
+        self._add(row, batch, unit)
         used = getattr(row, unit) if unit else row.input + row.output
         for account, amount in charges(caller, unit, used).items():
-            self._open.spent[day_of(row.time), account] += amount
+            batch.spent[day_of(row.time), account] += amount
         if caller.key is None:  # anyone can be that caller, the worker's owner included
             return
         for owner, tokens in served.items():
             if owner != caller.owner and tokens:
-                self._credit(owner, Credit(earned=tokens))
+                self._credit(owner, Credit(earned=tokens), batch)
         if used_credit and caller.owner:
-            self._credit(
-                caller.owner, Credit(spent=used * TOKENS_PER[unit] if unit else row.output)
-            )
+            spent = used * TOKENS_PER[unit] if unit else row.output
+            self._credit(caller.owner, Credit(spent=spent), batch)
 
-    def _add(self, row: Row, unit: Unit | None = None) -> None:
+    def _add(self, row: Row, batch: Batch, unit: Unit | None = None) -> None:
         logged = (*_ALWAYS_LOGGED, unit.value) if unit else _ALWAYS_LOGGED
         log.info("request", **{name: getattr(row, name) for name in logged})
         self._metrics.observe(row)
-        if len(self._open.rows) < _MOST_ROWS:
-            self._open.rows.append(row)
-            if len(self._open.rows) == _MOST_ROWS:
+        if len(batch.rows) < _MOST_ROWS:
+            batch.rows.append(row)
+            if len(batch.rows) == _MOST_ROWS:
                 log.error("too much usage is held; further requests are kept only in the totals")
         failed = row.outcome not in ("ok", "hung_up")
         group = Group(day_of(row.time), row.key, row.model, row.worker)
         units = row.seconds, row.characters, row.pictures
         totals = Totals(1, failed, row.input, row.output, row.cached, row.total_ms, *units)
-        self._open.totals.setdefault(group, Totals()).add(totals)
+        batch.totals.setdefault(group, Totals()).add(totals)
 
-    def _credit(self, owner: str, change: Credit) -> None:
+    def _credit(self, owner: str, change: Credit, batch: Batch) -> None:
         _add_credit(self._credits, owner, change)
-        _add_credit(self._open.credits, owner, change)
+        _add_credit(batch.credits, owner, change)
 
     async def keep_saving(self, task_status: trio.TaskStatus[None]) -> NoReturn:
         await self.save(read_credits=True)

@@ -1,0 +1,1 @@
+"""What a client sends for a batch, read a piece at a time."""

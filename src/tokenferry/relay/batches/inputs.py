@@ -1,0 +1,146 @@
+"""A batch's input: checked whole before any work, and then read by way of an index."""
+
+import hashlib
+import struct
+from array import array
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO, Final
+
+from msgspec import structs
+
+from tokenferry.dialects.batches.lines import Line, read_line
+from tokenferry.dialects.batches.spans import Span, lines_of, requests_of
+from tokenferry.relay.batches.disk import disk_failure, write_from
+from tokenferry.relay.batches.folder import INPUT
+from tokenferry.relay.batches.records import ENDPOINTS, BatchRecord, Problem
+from tokenferry.relay.settings import MIB, RelaySettings
+from tokenferry.runtime.bodies import is_light, run_aside
+from tokenferry.turn.failure import Failure, Kind, invalid
+
+MOST_BYTES: Final = 200 * MIB
+MOST_LINES: Final = 50_000
+#: A line's envelope is opened in one call, which holds up the event loop for about 1 ms a MiB.
+LONGEST_LINE: Final = 16 * MIB
+MOST_MODELS: Final = 64
+INDEX: Final = "index"
+_MOST_PROBLEMS: Final = 100
+_LONGEST_NAME: Final = 256
+#: A line's offset, its size, and its model's place in the record's list.
+_ROW: Final = struct.Struct("<IIH")
+#: How much is checked, or read ahead, at a time.
+_STEP_LINES: Final = 256
+_STEP_BYTES: Final = 2**18
+
+
+async def check(record: BatchRecord, place: Path, settings: RelaySettings) -> BatchRecord:
+    """The record with its problems, or else with its total and models. Writes the index."""
+    checker = _Checker(record, settings)
+    steps = checker.steps(place)
+    try:
+        while await run_aside(MOST_BYTES, next, steps, False):
+            pass
+    except OSError as error:
+        raise disk_failure(error) from None
+    if checker.problems:
+        return structs.replace(record, problems=checker.problems)
+    return structs.replace(record, total=checker.total, models=list(checker.models))
+
+
+class _Checker:
+    def __init__(self, record: BatchRecord, settings: RelaySettings) -> None:
+        self.problems: list[Problem] = []
+        self.total = 0
+        self.models: dict[str, int] = {}
+        self._record = record
+        self._default_model = settings.default_model or ""
+        self._longest = min(settings.max_body, LONGEST_LINE)
+        self._index = bytearray()
+        #: Where each `custom_id` was first seen, by its hash.
+        self._seen: dict[bytes, int] = {}
+
+    def steps(self, place: Path) -> Iterator[bool]:
+        with (place / INPUT).open("rb") as scanned, (place / INPUT).open("rb") as source:
+            spans = (requests_of if self._record.anthropic else lines_of)(scanned)
+            paused_at = 0
+            try:
+                for count, span in enumerate(spans, 1):
+                    if span and not self._check(span, source):
+                        return
+                    if count % _STEP_LINES == 0 or (span and span.offset > paused_at + _STEP_BYTES):
+                        paused_at = scanned.tell()
+                        yield True
+            except Failure as failure:
+                self.problems.append(Problem("invalid_file", failure.message))
+        if not (self.total or self.problems):
+            self.problems.append(Problem("empty_file", "the batch has no requests"))
+        if not self.problems:
+            write_from(place / INDEX, 0, [bytes(self._index)])
+
+    def _check(self, span: Span, source: BinaryIO) -> bool:
+        """Returns whether to go on."""
+        self.total += 1
+        if self.total > MOST_LINES:
+            message = f"a batch may have at most {MOST_LINES:,} requests"
+            self.problems.append(Problem("too_many_requests", message, span.number))
+            return False
+        try:
+            if span.size > self._longest:
+                raise Failure(Kind.TOO_LARGE, f"this is larger than {self._longest / MIB:g} MiB")
+            line = _read(source, span.offset, span.size, self._record)
+            name = hashlib.blake2b(line.custom_id.encode(), digest_size=12).digest()
+            if (first := self._seen.setdefault(name, span.number)) != span.number:
+                where = f"requests[{first}]" if self._record.anthropic else f"line {first}"
+                message = f"`custom_id` is the same as that of {where}"
+                self.problems.append(
+                    Problem("duplicate_custom_id", message, span.number, "custom_id")
+                )
+            else:
+                self._index += _ROW.pack(span.offset, span.size, self._model_of(line))
+        except Failure as failure:
+            field = failure.field and failure.field[:_LONGEST_NAME]
+            self.problems.append(Problem("invalid_line", failure.message[:500], span.number, field))
+        return len(self.problems) < _MOST_PROBLEMS
+
+    def _model_of(self, line: Line) -> int:
+        operation, dialect = ENDPOINTS[self._record.endpoint]
+        if not is_light(line.body):
+            operation.weigh(line.body)
+        model = operation.read(dialect, line.body, "").model.strip() or self._default_model
+        if not 0 < len(model) <= _LONGEST_NAME:
+            raise invalid("model", f"is missing, or is longer than {_LONGEST_NAME} characters")
+        if model not in self.models and len(self.models) == MOST_MODELS:
+            raise invalid("model", f"is one more than the {MOST_MODELS} that a batch may use")
+        return self.models.setdefault(model, len(self.models))
+
+
+def _read(source: BinaryIO, offset: int, size: int, record: BatchRecord) -> Line:
+    source.seek(offset)
+    return read_line(source.read(size), record.endpoint, anthropic=record.anthropic)
+
+
+class BatchInput:
+    """Of a batch that has been checked. Lines go by their place, from 0. It waits for the disk."""
+
+    def __init__(self, record: BatchRecord, place: Path) -> None:
+        self._record, self._path = record, place / INPUT
+        self._index = (place / INDEX).read_bytes()
+
+    def lines_left(self, done: bytearray) -> dict[str, Sequence[int]]:
+        """By model."""
+        left = [array("I") for _ in self._record.models]
+        for number, (_, _, model) in enumerate(_ROW.iter_unpack(self._index)):
+            if not done[number]:
+                left[model].append(number)
+        return dict(zip(self._record.models, left, strict=True))
+
+    def read_some(self, numbers: Sequence[int], start: int) -> list[tuple[int, Line]]:
+        """The next few of `numbers`, from `start` on. There are none only at the end."""
+        lines, room = [], _STEP_BYTES
+        with self._path.open("rb") as source:
+            for number in numbers[start : start + _STEP_LINES]:
+                offset, size, _ = _ROW.unpack_from(self._index, number * _ROW.size)
+                lines.append((number, _read(source, offset, size, self._record)))
+                if (room := room - size) <= 0:
+                    break
+        return lines
