@@ -87,3 +87,18 @@ async def test_one_that_waits_too_long_gets_a_429_and_pays_nothing(stack, clock)
     reply = await flex
     assert (reply.status_code, reply.json()["error"]["code"]) == (429, "resource_unavailable")
     assert reply.headers["retry-after"] and handler.charged == 0
+
+
+async def test_a_standby_that_is_displaced_goes_back_to_the_same_engine(stack):
+    relay, first = await stack.relay(), await stack.engine("llama.cpp", script=[Hold()])
+    lost = await stack.worker(relay, first)
+    flex = Later(stack, relay.chat, **FLEX)
+    await until(lambda: first.open)
+    second = await stack.engine("llama.cpp", script=[Hold()])
+    await stack.worker(relay, second, slots=1)
+    lost.kill()
+    await until(lambda: second.open)
+    second.script = flex_is_held(0)
+    assert text_of((await relay.chat(stream=True, user="urgent")).text) == "now"
+    await until(lambda: len(second.calls) == 3)
+    assert (await flex).json()["choices"][0]["message"]["content"] == "b"

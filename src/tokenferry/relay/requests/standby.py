@@ -63,6 +63,9 @@ class Standby:
             attempt = self.started.attempt
             if attempt.tokens or not (attempt.failed or attempt.worker.suspect):
                 return attempt.first_heard is not None
+            if attempt.failed and attempt.failed.kind == Kind.NO_SPARE_SLOT:
+                self.close()  # it was displaced, so that engine is as good as ever
+                continue
             # If the request kills engines, it must not be walked through the whole fleet.
             self._given_up = bool(attempt.failed and attempt.failed.kind == Kind.ENGINE_DIED)
             self._pass_over(self.started.send.seat.engine.id)
