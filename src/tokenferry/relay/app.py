@@ -15,6 +15,7 @@ from tokenferry.relay.web.routes import (
     catalog,
     compact,
     editors,
+    files,
     inference,
     media,
     pages,
@@ -46,8 +47,8 @@ class RelayApp(QuartTrio):
     def __init__(self) -> None:
         super().__init__("tokenferry.relay", static_folder=None)
         self.config["MAX_CONTENT_LENGTH"] = None  # routes read bodies themselves, within limits
-        for_clients = inference, responses, compact, batches, editors, media, textgen, catalog
-        for module in (*for_clients, service, workers, admin, pages):
+        for_clients = inference, responses, compact, files, batches, editors, media, textgen
+        for module in (*for_clients, catalog, service, workers, admin, pages):
             self.register_blueprint(module.routes)
         self.before_request(self._admit)
         self.before_websocket(self._admit)

@@ -63,6 +63,9 @@ class Standby:
             attempt = self.started.attempt
             if attempt.tokens or not (attempt.failed or attempt.worker.suspect):
                 return attempt.first_heard is not None
+            if attempt.failed and attempt.failed.kind == Kind.NO_SPARE_SLOT:
+                self.close()  # it was displaced, so that engine is as good as ever
+                continue
             # If the request kills engines, it must not be walked through the whole fleet.
             self._given_up = bool(attempt.failed and attempt.failed.kind == Kind.ENGINE_DIED)
             self._pass_over(self.started.send.seat.engine.id)
@@ -72,7 +75,8 @@ class Standby:
         """Returns whether a seat was tried."""
         fleet, ticket = self._router.fleet, self.slot.ticket
         avoid = fleet.suspect_engines() | self._passed_over
-        if ticket is None or (ticket.waiting and not fleet.scheduler.can_serve(ticket.demand)):
+        stranded = ticket and ticket.waiting and not fleet.scheduler.can_serve(ticket.demand)
+        if ticket is None or ticket.displaced or stranded:
             self.slot.release()
             self.slot.join(self.queue, self._caller, avoid, self._wake)
         if (ticket := self.slot.ticket) is None or (seat := ticket.seat) is None:
