@@ -1,7 +1,6 @@
 """A relay as one of many: keeping its view of the others current, and healing after an outage."""
 
 import contextlib
-from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from typing import Final, NoReturn
 
@@ -13,6 +12,7 @@ from tokenferry.relay.admin.overview import Overview
 from tokenferry.relay.cluster import messages
 from tokenferry.relay.cluster.base import Backend, LocalParts
 from tokenferry.relay.cluster.directory import BEAT_SECONDS, EVERYONE, Directory, entry_of
+from tokenferry.relay.cluster.loads import measure_loads
 from tokenferry.relay.cluster.messages import Answer, Changes, Loads, Question, WorkerEntry
 from tokenferry.relay.cluster.meter import SharedMeter
 from tokenferry.relay.cluster.peer import Peer
@@ -203,40 +203,13 @@ class Cluster(Backend):
         while True:
             await trio.sleep(_LOAD_SECONDS)
             busy = self._handlers or any(peer.forwarded for peer in self.peers.values())
-            if self._outage or not (busy or self._loads.engines or self._loads.models):
+            if self._outage or not (busy or self._loads != Loads(self.relay_id, [])):
                 continue
             if self._fleet.waiting:
                 for peer in self.peers.values():
                     peer.queue_on_full_engines()
-            if (loads := self._measure_loads()) != self._loads:
+            loads = measure_loads(self.relay_id, self._fleet, self.peers.values())
+            if loads != self._loads:
                 self._loads = loads
                 with contextlib.suppress(StoreError):
                     await self._pubsub.send(EVERYONE, loads)
-
-    def _measure_loads(self) -> Loads:
-        # By engine, and by the model if it has slots of its own.
-        forwarded: defaultdict[tuple[int, str], Counter[str]] = defaultdict(Counter)
-        waiting: Counter[tuple[int, str]] = Counter()
-        for peer in self.peers.values():
-            for request in peer.forwarded.values():
-                if request.engine and request.introduction and request.introduction.takes_slot:
-                    seat = request.engine.seats.get(request.model)
-                    place = request.engine.id, seat.key if seat and seat.model.slots else ""
-                    forwarded[place][peer.id] += 1
-                    waiting[place] += request.waiting
-
-        def by_relay(place: tuple[int, str], busy: int) -> dict[str, int]:
-            own = busy + waiting[place] - forwarded[place].total()
-            return {**forwarded[place], self.relay_id: own}
-
-        loads = Loads(self.relay_id, [])
-        for worker in self._fleet.own_workers():
-            for id, engine in worker.engines.items():
-                if shared := engine.busy - engine.busy_apart:
-                    loads.engines.append((worker.id, id, by_relay((engine.id, ""), shared)))
-                loads.models += (
-                    (worker.id, id, key, by_relay((engine.id, key), seat.running))
-                    for key, seat in (engine.seats.items() if engine.busy_apart else ())
-                    if seat.model.slots and seat.running
-                )
-        return loads
