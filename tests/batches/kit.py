@@ -95,7 +95,7 @@ class Owner:
 
     async def until(self, id, condition):
         path = f"/v1/messages/batches/{id}" if id.startswith("msg") else f"/v1/batches/{id}"
-        deadline = time.monotonic() + 120
+        deadline = time.monotonic() + 60
         while not condition(batch := await self("GET", path)):
             assert time.monotonic() < deadline, batch
             await trio.sleep(0.03)

@@ -10,7 +10,8 @@ from tokenferry.cli.deploy.rendering import show
 from tokenferry.cli.deploy.values import Bind
 from tokenferry.dialects.openai import CHAT
 from tokenferry.dialects.wire import dumps
-from tokenferry.relay.settings import RelaySettings
+from tokenferry.relay.batches.inputs import MOST_BYTES
+from tokenferry.relay.settings import MIB, RelaySettings
 from tokenferry.runtime.settings import UsageError
 from tokenferry.turn.failure import Failure, Kind
 
@@ -19,10 +20,11 @@ _DEFAULTS: Final = RelaySettings()
 
 def _errors(max_body_mb: int) -> list[tuple[int, str, str]]:
     """nginx's own errors: the status to send, nginx's statuses that become it, and the body."""
+    limits = f"{max_body_mb} MiB ({MOST_BYTES // MIB} MiB for a batch)"
     failures = {
         "400 414 494 497": Failure(Kind.BAD_REQUEST, "nginx cannot read this request; use https"),
         "404": Failure(Kind.NOT_FOUND, "there is no relay at this path"),
-        "413": Failure(Kind.TOO_LARGE, f"the body is larger than the limit of {max_body_mb} MiB"),
+        "413": Failure(Kind.TOO_LARGE, f"the body is larger than the limit of {limits}"),
         "429": Failure(Kind.RATE_LIMITED, "too many requests are open from this address"),
         "500": Failure(Kind.INTERNAL, "nginx failed; its disk may be full"),
         "502": Failure(Kind.ENGINE_UNREACHABLE, "nginx cannot reach the relay"),
@@ -109,6 +111,7 @@ def nginx(
         cert_key=values.path(cert_key or f"{certbot}/privkey.pem", "--cert-key"),
         access_log=values.path(access_log, "--access-log"),
         max_body_mb=math.ceil(max_body_mb),
+        max_upload_mb=MOST_BYTES // MIB + 1,  # with room for a form around the file
         max_connections=max_connections,
         errors=_errors(math.ceil(max_body_mb)),
     )

@@ -3,7 +3,8 @@
 import hashlib
 import struct
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import BinaryIO, Final
 
@@ -36,10 +37,10 @@ _STEP_BYTES: Final = 2**18
 async def check(record: BatchRecord, place: Path, settings: RelaySettings) -> BatchRecord:
     """The record with its problems, or else with its total and models. Writes the index."""
     checker = _Checker(record, settings)
-    steps = checker.steps(place)
     try:
-        while await run_aside(MOST_BYTES, next, steps, False):
-            pass
+        with closing(checker.steps(place)) as steps:
+            while await run_aside(MOST_BYTES, next, steps, False):
+                pass
     except OSError as error:
         raise disk_failure(error) from None
     if checker.problems:
@@ -59,7 +60,7 @@ class _Checker:
         #: Where each `custom_id` was first seen, by its hash.
         self._seen: dict[bytes, int] = {}
 
-    def steps(self, place: Path) -> Iterator[bool]:
+    def steps(self, place: Path) -> Generator[bool]:
         with (place / INPUT).open("rb") as scanned, (place / INPUT).open("rb") as source:
             spans = (requests_of if self._record.anthropic else lines_of)(scanned)
             paused_at = 0

@@ -16,12 +16,13 @@ import struct
 import time
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import Final
 
 from msgspec import Struct, json, structs
 
 from tokenferry.relay.access.meter import DeferredAllowance
-from tokenferry.relay.batches.disk import on_disk, write_from
+from tokenferry.relay.batches.disk import link_or_copy, on_disk, write_from
 from tokenferry.relay.batches.folder import DATA, INPUT, Folder
 from tokenferry.relay.batches.inputs import INDEX
 from tokenferry.relay.batches.records import BatchRecord, FileRecord, Outcome
@@ -83,6 +84,7 @@ class Journal:
         self._open = _LineGroup()
         self._closed: _LineGroup | None = None
         self.unpaid: usage.Batch | None = None
+        self._paid: Path | None = None
         if record.done and not record.ended:
             settled = (self._place / _DONE).read_bytes()[: record.done * _PLACE.size]
             for (number,) in _PLACE.iter_unpack(settled):
@@ -134,8 +136,10 @@ class Journal:
                 allowance.release(charged=True)
         if self.unpaid:
             await self._store.add_usage(self.unpaid)
-            await on_disk((self._place / f"bill-{self.record.done}").unlink, True)
-            self.unpaid = None
+            self.unpaid, self._paid = None, self._place / f"bill-{self.record.done}"
+        if self._paid:
+            await on_disk(self._paid.unlink, True)
+            self._paid = None
 
     def _write(self, record: BatchRecord, group: _LineGroup) -> BatchRecord:
         if group.output:
@@ -174,16 +178,17 @@ class Journal:
             self._publish(record, _ERRORS, record.errors_size, record.errors_file)
             self._folder.save(record)
             self.record = record
-        for name in (INPUT, INDEX, _DONE):
+        published = () if self.record.anthropic else (OUTPUT, _ERRORS)
+        for name in (INPUT, INDEX, _DONE, *published):
             (self._place / name).unlink(missing_ok=True)
         self._folder.unmark(self.record.key, self.record.id)
 
     def _publish(self, batch: BatchRecord, name: str, size: int, id: str) -> None:
-        with contextlib.suppress(FileNotFoundError):  # none was written, or it has moved already
+        with contextlib.suppress(FileNotFoundError):
             os.truncate(self._place / name, size)
-            if size and id:
-                (self._place / name).rename(self._folder.make_place(batch.key, id) / DATA)
-        if (self._folder.place(batch.key, id) / DATA).exists():
+        if size and id:
+            self._folder.remove(batch.key, id)  # an earlier try may have left a part
+            link_or_copy(self._place / name, self._folder.make_place(batch.key, id) / DATA)
             file = FileRecord(
                 id=id,
                 key=batch.key,

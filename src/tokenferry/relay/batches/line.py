@@ -31,7 +31,14 @@ from tokenferry.turn.request import Request
 
 #: These say nothing about the line, so it is tried until the batch's time is up.
 _NOT_ITS_FAULT: Final = frozenset(
-    {Kind.UNAVAILABLE, Kind.RATE_LIMITED, Kind.DECLINED, Kind.ENGINE_BUSY, Kind.ENGINE_UNREACHABLE}
+    {
+        Kind.UNAVAILABLE,
+        Kind.RATE_LIMITED,
+        Kind.DECLINED,
+        Kind.ENGINE_BUSY,
+        Kind.ENGINE_UNREACHABLE,
+        Kind.NO_SPARE_SLOT,
+    }
 )
 #: These may be the line's doing. It gets so many tries, each with a request's usual attempts.
 _TRIES: Final = {
@@ -98,7 +105,7 @@ class LineRunner:
                 attempt.allowance.release(charged=False)
                 raise
             attempt.allowance.release(charged=False)
-            if attempt.failure.kind is Kind.RATE_LIMITED:
+            if attempt.failure.kind in (Kind.RATE_LIMITED, Kind.NO_SPARE_SLOT):
                 await self._pacer.pause(pause)
             elif self._is_away(model):
                 await self._wait_for(model)
@@ -114,7 +121,7 @@ class LineRunner:
             attempt.request = request = await read_request(
                 route, line.body, hold, self.caller, self._router, header, _whole
             )
-            request.yields = True
+            request.yields = request.patient = True
             self._pacer.learn(model, request, self.caller)
             return request
 

@@ -11,6 +11,7 @@ from tokenferry.dialects.large.dumping import dump
 from tokenferry.dialects.wire import dumps, shaped
 from tokenferry.relay.admin import manage
 from tokenferry.relay.admin.orders import CancelRequest, DrainWorker, Order
+from tokenferry.relay.batches.shapes import admin_batch
 from tokenferry.relay.store.records import RECORDS, Ban, Claim
 from tokenferry.relay.usage.report import as_csv, columns, open_report
 from tokenferry.relay.web.routes.admission import name_in_path
@@ -80,12 +81,26 @@ async def _listing(items: Sequence[T], describe: Callable[[T], object] = lambda 
     return Response(body, content_type="application/json")
 
 
-@routes.get("/admin/requests")
-async def latest_requests(context: Context) -> Response:
+def _limit(context: Context) -> int:
     limit = shaped(context.incoming.args.get("limit", 100), int, "limit")
     if not 1 <= limit <= 10_000:
         raise invalid("limit", "must be between 1 and 10000")
-    return await _listing(await context.relay.store.rows(limit))
+    return limit
+
+
+@routes.get("/admin/requests")
+async def latest_requests(context: Context) -> Response:
+    return await _listing(await context.relay.store.rows(_limit(context)))
+
+
+@routes.get("/admin/batches")
+async def batches(context: Context) -> Response:
+    return await _listing(await context.relay.batches.latest(_limit(context)), admin_batch)
+
+
+@routes.delete("/admin/batches/<id>")
+async def cancel_batch(context: Context, id: str) -> Response:
+    return json_response(admin_batch(await context.relay.batches.cancel(id)))
 
 
 @routes.get("/admin/keys")

@@ -22,6 +22,7 @@ from tokenferry.turn.failure import Failure, Kind
 routes = Blueprint("pages", __name__)
 
 _ROWS_SHOWN: Final = 200
+_BATCHES_SHOWN: Final = 30
 _POLICY: Final = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
@@ -116,6 +117,11 @@ async def admin_fragment(context: Context) -> Response:
     except StoreError:  # the workers and requests matter most just when something is down
         keys, bans, invites = [], [], []
         problems.append("keys, invites and bans cannot be listed")
+    try:
+        batches = await relay.batches.latest(_BATCHES_SHOWN)
+    except Failure as failure:
+        batches = []
+        problems.append(failure.message)
     page = partial(
         render,
         "admin_fragment.html",
@@ -126,6 +132,8 @@ async def admin_fragment(context: Context) -> Response:
         overview=overview,
         charts=charts(overview.history),
         keys=sorted(keys, key=lambda key: (key.problem is not None, -key.created)),
+        batches=batches,
+        key_names={key.id: key.name for key in keys},
         bans=sorted(bans, key=lambda ban: -ban.created),
         invites=[i for i in reversed(invites) if i["expires"] > now and i["used"] < i["uses"]],
         facts={"publicUrl": relay.settings.public_url},
