@@ -54,8 +54,10 @@ async def test_each_bad_line_is_reported_by_its_number_before_any_work(stack):
 
 async def test_a_file_that_is_blank_utf16_or_too_long_is_refused(stack, monkeypatch):
     monkeypatch.setattr(inputs, "MOST_LINES", 3)
+    monkeypatch.setattr(spans, "_MOST_LINES", 9)
     owner = await Owner.on(await stack.relay())
     files = {
+        b"\n" * 10: "over 9 lines",
         b"\n\n": "no requests",
         lines(1).decode().encode("utf-16"): "UTF-16",
         lines(4): "most 3",

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import trio
 
 from tests.batches.kit import (
     TOKENS,
@@ -22,6 +23,7 @@ from tests.batches.kit import (
     question,
 )
 from tests.support.engine import Hold
+from tests.support.keys import Admin, bearer
 from tests.support.ports import free_port
 from tests.support.processes import started
 from tests.support.stack import in_thread, until
@@ -30,6 +32,7 @@ from tokenferry.dialects.wire import dumps
 from tokenferry.relay.admin import manage
 from tokenferry.relay.backend import open_store
 from tokenferry.relay.settings import StoreSettings
+from tokenferry.relay.store.base import StoreError
 
 #: A relay that is killed at the first call of a function, either just before it or just after.
 DOOMED = """
@@ -135,7 +138,25 @@ async def test_a_relay_is_killed_at_each_step_of_a_save(stack, launch, moment, o
 
 async def offered(owner):
     while not (await owner("GET", "/v1/models"))["data"]:
-        pass
+        await trio.sleep(0.03)
+
+
+async def test_a_bill_that_is_paid_after_a_restart_counts_against_the_quota(stack, one_utc_day):
+    async def refuse(usage):
+        raise StoreError("it is locked")
+
+    relay, engine = await stack.simple(script=echo)
+    owner = await Owner.on(relay)
+    relay.core.store.add_usage = refuse
+    id = await owner.start(lines(1))
+    await owner.until(id, lambda batch: batch["waiting"] == "usage cannot be saved")
+    await relay.close()
+    relay = await stack.relay(data=relay.core.settings.data)
+    owner.url = relay.url
+    await assert_once(owner, id, relay.core.settings, 1)
+    await (await Admin.of(relay))("PATCH", "keys/k", {"tokens_per_day": TOKENS})
+    assert (await relay.chat(headers=bearer(owner.secret))).status_code == 429
+    assert len(engine.calls) == 1
 
 
 @pytest.mark.slow

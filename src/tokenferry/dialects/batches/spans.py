@@ -10,6 +10,7 @@ import msgspec
 from tokenferry.turn.failure import Failure, Kind, invalid
 
 _STEP: Final = 2**16
+_MOST_LINES: Final = 1_000_000
 #: All of a body that is outside its requests: a name, commas and indentation.
 _MOST_OUTLINE: Final = 2 * 2**20
 _STRING_TEXT: Final = rb'(?:[^"\\]++|\\.)*+'
@@ -33,6 +34,8 @@ def lines_of(source: BinaryIO) -> Iterator[Span | None]:
     number, blank = 1, True
     start = end = source.seek(len(mark) if mark == codecs.BOM_UTF8 else 0)
     while piece := source.readline(_STEP):
+        if number > _MOST_LINES:
+            raise Failure(Kind.TOO_LARGE, f"the file has over {_MOST_LINES:,} lines, blank or not")
         end, blank = end + len(piece), blank and piece.isspace()
         if piece.endswith(b"\n"):
             yield None if blank else Span(number, start, end - start)

@@ -5,13 +5,17 @@ import os
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO, Final, TypeVar
 
 import trio
+from trio.lowlevel import RunVar
 
 from tokenferry.turn.failure import Failure, Kind
 
 T = TypeVar("T")
+#: They are counted apart from Trio's own, so that a slow disk holds up no other work.
+_THREADS: Final = 16
+_limiter: Final = RunVar[trio.CapacityLimiter | None]("disk")
 
 
 def disk_failure(error: OSError) -> Failure:
@@ -23,8 +27,10 @@ def disk_failure(error: OSError) -> Failure:
 
 async def on_disk(work: Callable[..., T], *arguments: object) -> T:
     """Call `work` in a thread. Once it has begun, a cancellation waits for it."""
+    if (limiter := _limiter.get(None)) is None:
+        _limiter.set(limiter := trio.CapacityLimiter(_THREADS))
     try:
-        return await trio.to_thread.run_sync(work, *arguments)
+        return await trio.to_thread.run_sync(work, *arguments, limiter=limiter)
     except OSError as error:
         raise disk_failure(error) from None
 

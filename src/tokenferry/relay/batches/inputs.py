@@ -68,7 +68,7 @@ class _Checker:
                 for count, span in enumerate(spans, 1):
                     if span and not self._check(span, source):
                         return
-                    if count % _STEP_LINES == 0 or (span and span.offset > paused_at + _STEP_BYTES):
+                    if count % _STEP_LINES == 0 or scanned.tell() > paused_at + _STEP_BYTES:
                         paused_at = scanned.tell()
                         yield True
             except Failure as failure:

@@ -51,6 +51,9 @@ _TRIES: Final = {
 }
 _PAUSE_SECONDS: Final = 0.5
 _LONGEST_PAUSE: Final = 5.0
+#: Between the tries of a key's lines, while other requests hold its quota, or that is spent.
+_CROWDED_SECONDS: Final = 0.1
+_SPENT_SECONDS: Final = 1.0
 #: A result that may be larger than this is written in a thread.
 _LARGE_RESULT: Final = 2**17
 
@@ -106,7 +109,7 @@ class LineRunner:
                 raise
             attempt.allowance.release(charged=False)
             if attempt.failure.kind in (Kind.RATE_LIMITED, Kind.NO_SPARE_SLOT):
-                await self._pacer.pause(pause)
+                await self._pacer.pause(_SPENT_SECONDS if _is_spent(attempt) else _CROWDED_SECONDS)
             elif self._is_away(model):
                 await self._wait_for(model)
             else:
@@ -143,7 +146,7 @@ class LineRunner:
         if kind is Kind.RATE_LIMITED and quota and attempt.request:
             if attempt.request.measure.tokens >= quota:  # it would not fit on any day
                 return False
-            if (attempt.failure.retry_after or 0) > _LONGEST_PAUSE:
+            if _is_spent(attempt):
                 self.waiting = attempt.failure.message
         only_queued = attempt.charge is None or not attempt.charge.row.attempts
         if kind in _NOT_ITS_FAULT or (kind is Kind.OVERTIME and only_queued):
@@ -191,6 +194,11 @@ class LineRunner:
         dialect = ENDPOINTS[self._batch.endpoint][1].name
         row = Row(time.time(), secrets.token_hex(12), self._batch.key, dialect, failure.kind.value)
         return Charge(row, self.caller, {})
+
+
+def _is_spent(attempt: _Try) -> bool:
+    """Only the day's end is so far off."""
+    return bool(attempt.failure and (attempt.failure.retry_after or 0) > _LONGEST_PAUSE)
 
 
 def _size_of(request: ClientRequest, usage: Usage) -> int:

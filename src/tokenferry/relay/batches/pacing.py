@@ -35,6 +35,7 @@ class Pacer:
         self._targets: dict[str, set[str]] = {}
         self._slots: dict[str, int] = {}
         self._looked = -math.inf
+        self._next_to_retry = trio.StrictFIFOLock()
         self._entering, self._pausing = trio.lowlevel.ParkingLot(), trio.lowlevel.ParkingLot()
 
     async def enter(self, model: str, size: int, caller: Caller) -> None:
@@ -61,9 +62,10 @@ class Pacer:
         self._pausing.unpark()
 
     async def pause(self, seconds: float) -> None:
-        """For a line that was refused room. One such goes on early whenever another line ends."""
-        with trio.move_on_after(seconds):
-            await self._pausing.park()
+        """For a line that was refused room. They go on one at a time, early if a line ends."""
+        async with self._next_to_retry:
+            with trio.move_on_after(seconds):
+                await self._pausing.park()
 
     def _has_room(self, key: str, size: int, caller: Caller) -> bool:
         if (limit := caller.terms.concurrent) and self._not_stranded() >= limit:
