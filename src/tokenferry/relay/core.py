@@ -13,6 +13,7 @@ from tokenferry.relay.cluster.base import Backend, LocalParts
 from tokenferry.relay.hypercorn_patches.connection import Connections
 from tokenferry.relay.requests.registry import RequestRegistry
 from tokenferry.relay.responses.keeper import ResponseKeeper
+from tokenferry.relay.responses.sockets import ResponseSockets
 from tokenferry.relay.settings import FIXED_AT_START, MIB, RelaySettings
 from tokenferry.relay.store.base import StoreError
 from tokenferry.relay.usage.metrics import Metrics
@@ -50,7 +51,11 @@ class Relay:
         self.requests = RequestRegistry(self.router, self.authenticator, self.meter, self.recorder)
         self.handlers, self.budget = self.requests.active, self.requests.budget
         used = self.id, self.requests, self.router, self.authenticator, self.store
-        self.responses, self.batches = ResponseKeeper(*used), BatchService(*used)
+        self.batches = BatchService(*used)
+        self.responses = ResponseKeeper(
+            backend, self.requests, self.router, self.store.shelf(), self.check_capacity
+        )
+        self.response_sockets = ResponseSockets(self.responses, self.authenticator.renew)
         self.connections = Connections(settings.client_timeout)
         self.max_connections = raise_file_limit() - _SPARE_FILES
         self.draining = False
@@ -67,6 +72,8 @@ class Relay:
         watch("workers", "Workers linked to this relay.", lambda: len(self.fleet.own_workers()))
         watch("requests_shed", "Requests refused unread, since the start.", lambda: shedder.refused)
         watch("held_bytes", "Bodies and replies held in memory.", lambda: self.budget.held)
+        kept = self.responses.holder.memory
+        watch("kept_response_bytes", "Responses kept in memory.", lambda: kept.size)
         # Their names in earlier releases.
         self.gate, self.books, self.flights = self.authenticator, self.recorder, self.handlers
 
@@ -91,7 +98,10 @@ class Relay:
             nursery.start_soon(self._follow_store)
             nursery.start_soon(self._watch_busy_links)
             await nursery.start(self.recorder.keep_saving)
-            await nursery.start(self.backend.run, LocalParts(self.fleet, self.handlers, self._look))
+            local = LocalParts(
+                self.fleet, self.handlers, self._look, self.responses.finder.answer_relay
+            )
+            await nursery.start(self.backend.run, local)
             for model in self.authenticator.claims:  # their workers return after a restart
                 self.fleet.expect_back(model)
             await nursery.start(self.absences.keep_saved)

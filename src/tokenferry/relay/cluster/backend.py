@@ -12,6 +12,7 @@ from tokenferry.relay.admin.orders import Order, obey
 from tokenferry.relay.admin.overview import Overview
 from tokenferry.relay.cluster import messages
 from tokenferry.relay.cluster.base import Backend, LocalParts
+from tokenferry.relay.cluster.calls import Calls
 from tokenferry.relay.cluster.directory import BEAT_SECONDS, EVERYONE, Directory, entry_of
 from tokenferry.relay.cluster.messages import Answer, Changes, Loads, Question, WorkerEntry
 from tokenferry.relay.cluster.meter import SharedMeter
@@ -50,8 +51,10 @@ class Cluster(Backend):
         self._loads = Loads(relay_id, [])
 
     async def run(self, local: LocalParts, task_status: trio.TaskStatus[None]) -> None:
-        self._fleet, self._handlers, self._look = local
+        self._fleet, self._handlers, self._look, answer = local
         async with trio.open_nursery() as self._nursery:
+            self._calls = Calls(self._pubsub, self.relay_id, answer, self._nursery)
+            self._pubsub.on_call = self._calls.take
             self._nursery.start_soon(self._pubsub.listen, self._take, self._listening_changed)
             self._nursery.start_soon(self._keep_listed)
             self._nursery.start_soon(self._share_loads)
@@ -91,6 +94,14 @@ class Cluster(Backend):
 
     async def pass_on(self, order: Order) -> bool:
         return any(answer.obeyed for answer in await self._ask_others(order))
+
+    def other_relays(self) -> list[str]:
+        return list(self.peers)
+
+    async def call(self, relay: str, question: bytes) -> bytes | None:
+        if self._outage:
+            raise StoreError(_OUTAGE)
+        return await self._calls.ask(relay, question)
 
     async def _ask_others(self, order: Order | None) -> list[Answer]:
         return [] if self._outage else await self._pubsub.ask_all(order)

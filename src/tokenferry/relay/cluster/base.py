@@ -19,6 +19,8 @@ class LocalParts(NamedTuple):
     fleet: Fleet
     handlers: Handlers
     look: Callable[[], Overview]
+    #: Answers another relay's `call`.
+    answer: Callable[[bytes], Awaitable[bytes]]
 
 
 class Backend:
@@ -48,6 +50,13 @@ class Backend:
     async def pass_on(self, order: Order) -> bool:
         """Have the other relays carry out an order. Returns whether one could."""
         return False
+
+    def other_relays(self) -> list[str]:
+        return []
+
+    async def call(self, relay: str, question: bytes) -> bytes | None:
+        """That relay's answer, or None if there is no such relay. Raises `StoreError`."""
+        return None
 
     def problems(self) -> list[str]:
         return []

@@ -1,4 +1,4 @@
-"""Pub/sub between relays: an inbox each, and a channel for all."""
+"""Pub/sub between relays: an inbox and a channel for calls each, and a channel for all."""
 
 import contextlib
 import itertools
@@ -21,9 +21,15 @@ _SILENT_SECONDS: Final = 8.0
 _ANSWER_SECONDS: Final = 2.0
 
 
+def calls_channel(relay_id: str) -> str:
+    """Apart from the inbox, so that a relay of a release that takes no calls counts as absent."""
+    return f"calls:{relay_id}"
+
+
 class PubSub:
     def __init__(self, valkey: Valkey, own_id: str) -> None:
         self.listening = False
+        self.on_call: Callable[[bytes], None] = lambda data: None
         self._valkey = valkey
         self._own_id = own_id
         self._question_ids = itertools.count()
@@ -41,7 +47,9 @@ class PubSub:
         self, take: Callable[[Message], None], on_change: Callable[[], None]
     ) -> NoReturn:
         """`on_change` is called when `listening` changes."""
-        channels = [self._valkey.channel(name) for name in (self._own_id, EVERYONE)]
+        names = self._own_id, EVERYONE, calls_channel(self._own_id)
+        channels = [self._valkey.channel(name) for name in names]
+        calls = channels[-1], channels[-1].encode()
         while True:
             try:
                 with trio.move_on_after(_SILENT_SECONDS) as patience:
@@ -55,7 +63,11 @@ class PubSub:
                         async for received in inbox:
                             if patience.relative_deadline < _SILENT_SECONDS - 1:
                                 patience.relative_deadline = _SILENT_SECONDS
-                            self._dispatch(received["data"], take)
+                            data = received["data"]
+                            if received["channel"] in calls and isinstance(data, bytes):
+                                self.on_call(data)
+                            else:
+                                self._dispatch(data, take)
             except* ERRORS:
                 pass
             await trio.lowlevel.checkpoint()  # such an error may have taken a cancellation's place

@@ -7,9 +7,11 @@ from typing import Final
 
 from msgspec import json, structs
 
+from tokenferry.relay.cluster.shelf import ValkeyShelf
 from tokenferry.relay.cluster.valkey import Valkey, open_valkey
 from tokenferry.relay.store.base import R, Store, StoreError
 from tokenferry.relay.store.records import Record
+from tokenferry.relay.store.shelf import Shelf
 from tokenferry.relay.store.usage import UNITS, Batch, Credit, Group, Row, Totals
 from tokenferry.runtime.bodies import read_aside
 from tokenferry.runtime.settings import UsageError
@@ -49,6 +51,9 @@ _ROWS: Final = "return table.concat(redis.call('LRANGE', KEYS[1], 0, ARGV[1]), s
 class ValkeyStore(Store):
     def __init__(self, valkey: Valkey) -> None:
         self.valkey = valkey
+
+    def shelf(self) -> Shelf:
+        return ValkeyShelf(self.valkey)
 
     async def _hash(self, *name: str) -> dict[str, str]:
         whole: dict[str, str] = {}

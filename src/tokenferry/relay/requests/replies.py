@@ -3,7 +3,7 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Final
 from urllib.parse import quote
 
@@ -40,6 +40,8 @@ class ClientReply(ABC):
         #: The client has been given content, so an attempt can no longer start from nothing.
         self.begun = False
         self.keep_alive_at = math.inf
+        #: Awaited once, when the writer has written its last and the client has yet to get it.
+        self.before_end: Callable[[], Awaitable[None]] | None = None
 
     @abstractmethod
     def add(self, event: Event) -> None: ...
@@ -58,6 +60,11 @@ class ClientReply(ABC):
 
     def restart(self) -> None:  # noqa: B027
         """Forget what was added. Only called while not `begun`."""
+
+    async def _before_end(self) -> None:
+        step, self.before_end = self.before_end, None
+        if step:
+            await step()
 
 
 class WholeReply(ClientReply):
@@ -105,6 +112,7 @@ class WholeReply(ClientReply):
         if self._failure:  # at every call, since it is too late for another attempt
             raise self._failure
         if self._exchange and self.value is not None:
+            await self._before_end()
             (content_type, body), self.value = self.value, None
             await self._exchange.respond(200, {"content-type": content_type}, body)
 
@@ -183,6 +191,8 @@ class _Stream(ClientReply):
             self._start()
             self._pending += self._writer.keep_alive()
         if self._started and not self._closed:
+            if self._ended:
+                await self._before_end()
             self._closed = self._ended
             data, self._pending = self._pending, b""
             await self._send(data)
@@ -241,3 +251,17 @@ class SocketReply(_Stream):
     async def _send(self, data: bytes) -> None:
         for line in data.splitlines():
             await self._socket.send(line.decode())
+
+
+class EventSocketReply(SocketReply):
+    """The JSON of each server-sent event is one text message."""
+
+    async def _send(self, data: bytes) -> None:
+        for line in data.split(b"\n"):
+            if line.startswith(b"data: {"):
+                await self._socket.send(line.removeprefix(b"data: ").decode())
+
+    async def fail(self, failure: Failure) -> None:
+        if not (self._started or failure.kind in self._writer.in_band):
+            raise failure
+        await super().fail(failure)

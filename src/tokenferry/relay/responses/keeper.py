@@ -1,26 +1,250 @@
-"""The responses that this relay keeps."""
+"""Running Responses requests, and keeping what they give."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Final
 
 import trio
+from msgspec import structs
 
-from tokenferry.relay.access.authenticator import Authenticator
+from tokenferry.dialects.large.dumping import dump
+from tokenferry.dialects.responses import RESPONSES
+from tokenferry.dialects.responses.writer import ResponseWriter
+from tokenferry.dialects.wire import objects, section
+from tokenferry.pipeline.operation import GENERATE
+from tokenferry.pipeline.request import ClientRequest
+from tokenferry.relay.access.caller import Caller
+from tokenferry.relay.requests.budget import Hold
+from tokenferry.relay.requests.reading import Header, read_request
 from tokenferry.relay.requests.registry import RequestRegistry
-from tokenferry.relay.store.base import Store
+from tokenferry.relay.requests.replies import ClientReply
+from tokenferry.relay.responses import items
+from tokenferry.relay.responses.expanding import Draft, Expanded, expand, read_draft
+from tokenferry.relay.responses.finder import Finder, Relays, owner_of
+from tokenferry.relay.responses.holder import Holder
+from tokenferry.relay.responses.ids import name_for, new_id
+from tokenferry.relay.responses.running import BackgroundReply, Running
+from tokenferry.relay.store.shelf import Kept, Shelf, Turn
 from tokenferry.relay.workers.routing import Router
+from tokenferry.runtime.bodies import run_aside
+from tokenferry.runtime.logs import describe, log
+from tokenferry.turn.events import Done, Usage
+from tokenferry.turn.failure import Failure, Kind, invalid, uncarried
+from tokenferry.turn.request import Json
+
+#: Writing a response of this many tokens takes a few milliseconds at most.
+_MANY_TOKENS: Final = 4096
+_RELAY_STOPPED: Final = "the relay stopped before the response ended"
+
+
+@dataclass
+class Order:
+    """A request for a response, as a transport hands it over."""
+
+    caller: Caller
+    header: Header
+    read: Callable[[Hold], Awaitable[Draft]]
+    #: Not used for a background response.
+    open_reply: Callable[[ClientRequest], ClientReply]
+    #: Given the conversation once a response that is not kept has ended well.
+    remember: Callable[[list[Turn]], None] | None = None
+
+
+@dataclass
+class Begun:
+    """A background response that has been accepted."""
+
+    running: Running
+    stream: bool
 
 
 class ResponseKeeper:
     def __init__(
         self,
-        relay_id: str,
+        relays: Relays,
         requests: RequestRegistry,
         router: Router,
-        authenticator: Authenticator,
-        store: Store,
+        stored: Shelf,
+        check_capacity: Callable[[], None],
     ) -> None:
-        self._relay_id = relay_id
+        self.holder = Holder(stored, requests.active, lambda: router.settings)
+        self.finder = Finder(self.holder, relays)
+        self.draining = trio.Event()
+        self.relay_id = relays.relay_id
+        self.requests = requests
+        self.router = router
+        self.check_capacity = check_capacity
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        task_status.started()
+        async with trio.open_nursery() as self._nursery:
+            task_status.started()
+            await self.holder.keep_sweeping()
 
     def drain(self) -> None:
         """The relay has begun to shut down."""
+        self.draining.set()
+
+    async def create(self, order: Order) -> Begun | None:
+        """Returns when the reply has been sent, or a background response has been accepted.
+
+        Until then the work is part of the calling task, and is cancelled with it.
+        """
+        begun: Begun | None = await self._nursery.start(_Creation(self, order).run)
+        return begun
+
+    async def warm_up(self, order: Order) -> None:
+        """Answer with no output and no engine. The next turn can then build on this one's input."""
+        await _Creation(self, order).warm_up()
+
+    async def standalone(self, body: bytes, caller: Caller, hold: Hold) -> bytes:
+        """For another route that takes `previous_response_id` and item references."""
+        draft, most = await read_draft(body, hold), self.router.settings.max_body
+        return (await expand(draft, caller, hold, self.finder, most, pack=False)).body
+
+
+class _Creation:
+    """One response's way, from its body to its shelf."""
+
+    def __init__(self, keeper: ResponseKeeper, order: Order) -> None:
+        self._keeper = keeper
+        self._order = order
+        self._holder = keeper.holder
+        self._running: Running | None = None
+        self._stored = self._in_background = False
+        #: The turns before it, if its connection is to remember them.
+        self._history: list[Turn] = []
+        #: What a background response's events take, until they count against its share.
+        budget = keeper.requests.budget
+        self._events_hold = Hold(budget, order.caller.id, budget.replies)
+
+    async def run(self, task_status: trio.TaskStatus[Begun | None]) -> None:
+        keeper, accepted = self._keeper, False
+
+        def open_reply(request: ClientRequest) -> ClientReply:
+            running = self._register()
+
+            async def accept() -> None:
+                nonlocal accepted
+                await self._leave_note()
+                accepted = True
+                task_status.started(Begun(running, request.stream))
+
+            if self._in_background:
+                running.background = BackgroundReply(running.writer, self._events_hold, accept)
+            reply = running.background or self._order.open_reply(request)
+            reply.before_end = self._keep
+            return reply
+
+        try:
+            about = self._order.caller, RESPONSES.name, keeper.check_capacity
+            await keeper.requests.serve(*about, self._read, open_reply)
+        except Exception as error:
+            if not accepted:
+                raise
+            log.error("a background response failed unexpectedly", error=describe(error))
+            if self._running and self._running.background:
+                await self._running.background.fail(Failure(Kind.INTERNAL, "the relay failed"))
+        finally:
+            self._settle()
+        if not accepted:
+            task_status.started(None)
+
+    async def warm_up(self) -> None:
+        self._keeper.check_capacity()
+        try:
+            with Hold(self._keeper.requests.budget, self._order.caller.id) as hold:
+                request = await self._read(hold)
+                self._keeper.router.demands(request, self._order.caller)
+                reply = self._order.open_reply(request)
+                reply.before_end = self._keep
+                reply.add(Done("stop", Usage()))
+                await reply.flush()
+        finally:
+            self._settle()
+
+    async def _read(self, hold: Hold) -> ClientRequest:
+        keeper, order, settings = self._keeper, self._order, self._keeper.router.settings
+        draft = await order.read(hold)
+        keeps = settings.keep_responses != "never"
+        if draft.background and not keeps:
+            raise uncarried("background", "this relay keeps no responses")
+        if draft.background and not draft.store:
+            raise invalid("background", "needs `store`, since the response outlives its request")
+        unkept_history = bool(draft.history)
+        pack = (draft.store and keeps) or order.remember is not None
+        whole = await expand(draft, order.caller, hold, keeper.finder, settings.max_body, pack=pack)
+        previous = draft.previous
+        if unkept_history and draft.store and keeps:
+            await _take_in(whole, draft.history, hold)
+            previous, draft.history = "", []
+        fits = len(whole.input) < self._holder.limits.share
+        if draft.background and not fits:
+            raise Failure(Kind.TOO_LARGE, "the input is larger than `responses_mb_per_key`")
+        self._stored, self._in_background = draft.store and keeps and fits, draft.background
+        self._history = draft.history if order.remember and not self._stored else []
+
+        route = GENERATE, RESPONSES
+        request = await read_request(
+            route, whole.body, hold, order.caller, keeper.router, order.header
+        )
+        writer = request.writer
+        assert isinstance(writer, ResponseWriter)
+        writer.response_id = id = new_id(keeper.relay_id, request.id)
+        writer.echo |= {"store": self._stored, "background": draft.background}
+        writer.echo["previous_response_id"] = draft.previous or None
+        turn = Turn(id, owner_of(order.caller), request.id, previous, whole.input, b"", whole.calls)
+        self._running = Running(turn, order.caller.id, writer)
+        return request
+
+    def _register(self) -> Running:
+        assert self._running
+        if self._stored:
+            self._holder.running[name_for(self._running.turn.request_id)] = self._running
+        return self._running
+
+    async def _leave_note(self) -> None:
+        """What the store says if this relay dies. While it lives, it answers for itself."""
+        if (running := self._running) and self._holder.uses_store:
+            error = {"code": "server_error", "message": _RELAY_STOPPED}
+            response = dump(running.snapshot() | {"status": "failed", "error": error})
+            with trio.CancelScope(shield=True):
+                await self._holder.put(Kept(running.turn, response, background=True), running.party)
+
+    async def _keep(self) -> None:
+        """Before the client has the response's end, since its next request may come at once."""
+        running, remember = self._running, self._order.remember
+        if running is None or running.deleted or not (self._stored or remember):
+            return
+        running.ending = True
+        with trio.CancelScope(shield=True):
+            response = running.snapshot()
+            if (tokens := section(response, "usage").get("output_tokens", 0)) > _MANY_TOKENS:
+                kept = await run_aside(tokens, _as_kept, running, response)
+            else:
+                kept = _as_kept(running, response)
+            if self._stored:
+                await self._holder.put(kept, running.party)
+            elif remember and response["status"] in ("completed", "incomplete"):
+                remember([*self._history, kept.turn])
+        self._settle()
+
+    def _settle(self) -> None:
+        running, self._running, self._history = self._running, None, []
+        self._events_hold.shrink_to(0)
+        if running:
+            self._holder.running.pop(name_for(running.turn.request_id), None)
+            running.settled.set()
+
+
+async def _take_in(whole: Expanded, history: list[Turn], hold: Hold) -> None:
+    """A kept response cannot point to turns that only its connection has, so it copies them."""
+    hold.grow(size := sum(turn.size for turn in history))
+    whole.input = await run_aside(size, items.join, [*items.packed_history(history), whole.input])
+    whole.calls += (call for turn in history for call in turn.calls)
+
+
+def _as_kept(running: Running, response: Json) -> Kept:
+    output, background = items.finished(objects(response["output"])), running.background
+    calls = running.turn.calls + items.calls_in(output)
+    turn = structs.replace(running.turn, output=items.pack(output), calls=calls)
+    return Kept(turn, dump(response), bool(background), background.events if background else [])

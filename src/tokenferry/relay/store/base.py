@@ -4,7 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from typing import TypeVar
 
+from tokenferry.relay.store.memory_shelf import MemoryShelf
 from tokenferry.relay.store.records import Record
+from tokenferry.relay.store.shelf import Shelf
 from tokenferry.relay.store.usage import Batch, Credit, Group, Row, Totals
 
 R = TypeVar("R", bound=Record)
@@ -17,6 +19,10 @@ class StoreError(Exception):
 class Store(ABC):
     #: The SQLite file that holds it, if one does. A report then reads that itself.
     file = ""
+
+    def shelf(self) -> Shelf:
+        """Where it keeps responses, if the operator asks for that."""
+        return MemoryShelf()
 
     @abstractmethod
     async def revision(self) -> object:

@@ -14,6 +14,8 @@ from msgspec.structs import astuple
 
 from tokenferry.relay.store.base import R, Store, StoreError
 from tokenferry.relay.store.records import Record
+from tokenferry.relay.store.shelf import Shelf
+from tokenferry.relay.store.sqlite_shelf import SqliteShelf
 from tokenferry.relay.store.usage import ROW_DAYS, UNITS, Batch, Credit, Group, Row, Totals, day_of
 from tokenferry.runtime.settings import UsageError
 
@@ -47,6 +49,21 @@ _MIGRATIONS: Final = (
         "CREATE VIEW whole_totals AS SELECT totals.*, ifnull(seconds, 0) AS seconds,"
         " ifnull(characters, 0) AS characters, ifnull(pictures, 0) AS pictures"
         " FROM totals LEFT JOIN total_units USING (day, key, model, worker)",
+        # A response's text is apart from its expiry, so that renewing it rewrites only a few bytes.
+        "CREATE TABLE responses (name TEXT PRIMARY KEY, previous TEXT, party TEXT, size INTEGER,"
+        " expires REAL)",
+        "CREATE INDEX responses_by_expiry ON responses (expires)",
+        "CREATE INDEX responses_by_party ON responses (party, expires)",
+        "CREATE TABLE response_texts (name TEXT PRIMARY KEY, turn BLOB, response BLOB,"
+        " background INTEGER, events BLOB)",
+        "CREATE TABLE response_shares (party TEXT PRIMARY KEY, size INTEGER)",
+        "CREATE TRIGGER response_added AFTER INSERT ON responses BEGIN"
+        " INSERT INTO response_shares VALUES (new.party, new.size)"
+        " ON CONFLICT (party) DO UPDATE SET size = size + excluded.size; END",
+        "CREATE TRIGGER response_removed AFTER DELETE ON responses BEGIN"
+        " DELETE FROM response_texts WHERE name = old.name;"
+        " UPDATE response_shares SET size = size - old.size WHERE party = old.party;"
+        " DELETE FROM response_shares WHERE party = old.party AND size = 0; END",
     ),
 )
 
@@ -103,6 +120,7 @@ def _connect(folder: Path) -> sqlite3.Connection:
     database = sqlite3.connect(folder / FILE_NAME, timeout=10, check_same_thread=False)
     try:
         database.execute("PRAGMA journal_mode = WAL")
+        database.execute("PRAGMA secure_delete = ON")  # or a deleted response stays in free pages
         with database:
             database.execute("BEGIN IMMEDIATE")
             (version,) = database.execute("PRAGMA user_version").fetchone()
@@ -135,6 +153,9 @@ class SqliteStore(Store):
             return await trio.to_thread.run_sync(transact, limiter=self._one_at_a_time)
         except sqlite3.Error as error:
             raise StoreError(str(error)) from error
+
+    def shelf(self) -> Shelf:
+        return SqliteShelf(self._run)
 
     async def _select(self, query: str, *values: object) -> list[Any]:
         return await self._run(lambda db: db.execute(query, values).fetchall())

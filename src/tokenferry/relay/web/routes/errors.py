@@ -12,6 +12,7 @@ from werkzeug.routing import WebsocketMismatch
 from tokenferry.dialects import anthropic, editors, gemini, ollama, openai, textgen
 from tokenferry.dialects.dialect import ErrorShape
 from tokenferry.dialects.wire import dumps
+from tokenferry.relay.responses.expanding import PreviousNotFound
 from tokenferry.relay.store.base import StoreError
 from tokenferry.relay.web.routes.admission import tidy_path
 from tokenferry.relay.web.routes.catalog import speaks_anthropic, speaks_gemini
@@ -59,7 +60,10 @@ async def render(error: Exception) -> Response:
     if failure.kind.status in (502, 504) and "cf-ray" in source.headers:
         # Cloudflare would put its own page in the place of this message.
         failure = Failure(Kind.UNAVAILABLE, failure.message)
-    response = json_response(_shape(source)(failure), failure.kind.status)
+    body = _shape(source)(failure)
+    if isinstance(failure, PreviousNotFound):
+        body["error"]["code"] = failure.code
+    response = json_response(body, failure.kind.status)
     if failure.retry_after or failure.kind.status in (429, 503):
         response.headers["retry-after"] = str(failure.retry_after or 2)
     if failure.kind is Kind.UNAUTHENTICATED:

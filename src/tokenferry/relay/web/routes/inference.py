@@ -1,11 +1,12 @@
 """The routes that run a model."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Final
 
 from quart import Blueprint, Response
 
-from tokenferry.dialects import anthropic, gemini, ollama, openai, responses
+from tokenferry.dialects import anthropic, gemini, ollama, openai
 from tokenferry.dialects.writer import RawWriter, StreamWriter
 from tokenferry.pipeline.operation import COUNT, EMBED, GENERATE, RERANK
 from tokenferry.pipeline.request import ClientRequest
@@ -26,7 +27,6 @@ _VERSIONED: Final = {
     "/completions": (GENERATE, openai.COMPLETIONS),
     "/embeddings": (EMBED, openai.EMBEDDINGS),
     "/rerank": (RERANK, openai.RERANK),
-    "/responses": (GENERATE, responses.RESPONSES),
     "/messages": (GENERATE, anthropic.MESSAGES),
     "/messages/count_tokens": (COUNT, anthropic.COUNT),
 }
@@ -65,15 +65,16 @@ async def serve_request(
     await relay.requests.serve(caller, route[1].name, relay.check_capacity, read, open_reply)
 
 
-async def answer(context: Context, route: Route, amend: Amend = lambda _: None) -> Response:
-    def open_reply(request: ClientRequest) -> ClientReply:
-        if request.stream and isinstance(request.writer, StreamWriter):
-            return StreamedReply(context.exchange, request.writer)
-        if isinstance(request.writer, RawWriter):
-            return RawReply(context.exchange, request.writer)
-        return WholeReply(request, context.exchange)
+def reply_to(context: Context, request: ClientRequest) -> ClientReply:
+    if request.stream and isinstance(request.writer, StreamWriter):
+        return StreamedReply(context.exchange, request.writer)
+    if isinstance(request.writer, RawWriter):
+        return RawReply(context.exchange, request.writer)
+    return WholeReply(request, context.exchange)
 
-    await serve_request(context, route, context.body, amend, open_reply)
+
+async def answer(context: Context, route: Route, amend: Amend = lambda _: None) -> Response:
+    await serve_request(context, route, context.body, amend, partial(reply_to, context))
     return already_sent()
 
 

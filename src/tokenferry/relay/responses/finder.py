@@ -1,0 +1,87 @@
+"""Putting a caller's question about a response to whichever relay holds it."""
+
+from collections.abc import Iterable
+from typing import Final, Protocol
+
+import msgspec
+from msgspec import msgpack
+
+from tokenferry.relay.access.caller import Caller
+from tokenferry.relay.requests.budget import Hold
+from tokenferry.relay.responses.holder import MOST_TURNS, Answer, Holder, Question, Verb
+from tokenferry.relay.responses.ids import address_of, name_for
+from tokenferry.relay.store.base import StoreError
+from tokenferry.relay.store.shelf import Turn
+from tokenferry.turn.failure import Failure, Kind
+
+_UNREACHABLE: Final = "the place where this response is kept cannot be reached just now"
+
+
+class Relays(Protocol):
+    relay_id: str
+
+    def other_relays(self) -> Iterable[str]: ...
+
+    async def call(self, relay: str, question: bytes) -> bytes | None: ...
+
+
+def owner_of(caller: Caller) -> str:
+    return caller.key.id if caller.key else ""
+
+
+class Finder:
+    def __init__(self, holder: Holder, relays: Relays) -> None:
+        self._holder = holder
+        self._relays = relays
+
+    async def ask(self, verb: Verb, id: str, caller: Caller, count: int = 0) -> Answer:
+        """Another's response is not found, exactly as one that never was."""
+        relay, name = address_of(id)
+        if not name:
+            return Answer(found=False)
+        return await self._ask(relay, Question(verb, name, owner_of(caller), id, count))
+
+    async def chain(self, id: str, caller: Caller, hold: Hold) -> tuple[list[Turn], bool]:
+        """The turns up to this one, oldest first, and whether the last is still running.
+
+        If the first of them has a `previous`, the chain is broken there. `hold` grows by them.
+        """
+        turns: list[Turn] = []
+        running = False
+        while id and len(turns) < MOST_TURNS:
+            answer = await self.ask("chain", id, caller)
+            if not answer.turns:
+                break
+            hold.grow(sum(turn.size for turn in answer.turns))
+            turns += answer.turns
+            id, running = turns[-1].previous, running or answer.running
+        return turns[::-1], running
+
+    async def turn_of(self, request_id: str, caller: Caller) -> Turn | None:
+        """An item's id does not say which relay has it, so each is asked until one does."""
+        asked = Question("turn", name_for(request_id), owner_of(caller))
+        for relay in (self._relays.relay_id, *self._relays.other_relays()):
+            if turns := (await self._ask(relay, asked)).turns:
+                return turns[0]
+        return None
+
+    async def _ask(self, relay: str, asked: Question) -> Answer:
+        try:
+            if relay != self._relays.relay_id:
+                data = await self._relays.call(relay, msgpack.encode(asked))
+                if data == b"":
+                    raise Failure(Kind.UNAVAILABLE, _UNREACHABLE)
+                if data:
+                    return msgpack.decode(data, type=Answer)
+            # What a relay that has gone left in the store, any other can read.
+            return await self._holder.answer(asked)
+        except StoreError:
+            raise Failure(Kind.UNAVAILABLE, _UNREACHABLE) from None
+
+    async def answer_relay(self, question: bytes) -> bytes:
+        """Empty if there can be no answer: the store is down, or the question is too new."""
+        try:
+            asked = msgpack.decode(question, type=Question)
+            return msgpack.encode(await self._holder.answer(asked))
+        except (StoreError, msgspec.DecodeError):
+            return b""

@@ -1,0 +1,102 @@
+"""Kept responses in this process's memory."""
+
+from collections import OrderedDict, defaultdict
+from dataclasses import dataclass, field
+from typing import Final
+
+import trio
+
+from tokenferry.relay.store.shelf import Kept, Limits, Place, Shelf, Turn
+
+#: So many are dropped or followed before other tasks get a turn.
+_STEP: Final = 1000
+
+
+@dataclass(slots=True)
+class _Entry:
+    place: Place
+    kept: Kept
+    size: int
+    expires: float
+
+
+@dataclass(slots=True)
+class _Share:
+    size: int = 0
+    #: Least recently used first.
+    names: OrderedDict[str, None] = field(default_factory=OrderedDict)
+
+
+class MemoryShelf(Shelf):
+    def __init__(self) -> None:
+        self.size = 0
+        #: Least recently used first, which is also the order in which they expire.
+        self._entries: OrderedDict[str, _Entry] = OrderedDict()
+        self._shares: defaultdict[str, _Share] = defaultdict(_Share)
+        #: Parties by the number of bits in their size, so that a large one is found with no search.
+        self._ranks: defaultdict[int, OrderedDict[str, None]] = defaultdict(OrderedDict)
+
+    async def put(self, place: Place, kept: Kept, limits: Limits) -> None:
+        self._drop(place.name)
+        entry = _Entry(place, kept, kept.size(), trio.current_time() + limits.seconds)
+        self._entries[place.name] = entry
+        self._shares[place.party].names[place.name] = None
+        self._resize(place.party, entry.size)
+        dropped = 0
+        while party := self._party_to_trim(place.party, limits):
+            self._drop(next(iter(self._shares[party].names)))
+            if (dropped := dropped + 1) % _STEP == 0:
+                await trio.lowlevel.cancel_shielded_checkpoint()
+
+    def _party_to_trim(self, newest: str, limits: Limits) -> str | None:
+        if newest in self._shares and self._shares[newest].size > limits.share:
+            return newest
+        if self.size > limits.total:
+            largest = max(rank for rank, parties in self._ranks.items() if parties)
+            return next(iter(self._ranks[largest]))
+        return None
+
+    async def get(self, name: str) -> Kept | None:
+        entry = self._live(name)
+        return entry.kept if entry else None
+
+    async def chain(self, name: str, most: int, limits: Limits) -> list[Turn]:
+        turns: list[Turn] = []
+        while len(turns) < most and (entry := self._live(name)):
+            entry.expires = trio.current_time() + limits.seconds
+            self._entries.move_to_end(name)
+            self._shares[entry.place.party].names.move_to_end(name)
+            turns.append(entry.kept.turn)
+            name = entry.place.previous
+            if len(turns) % _STEP == 0:
+                await trio.lowlevel.checkpoint()
+        return turns
+
+    async def delete(self, name: str) -> None:
+        self._drop(name)
+
+    async def sweep(self) -> None:
+        dropped = 0
+        while self._entries and not self._live(oldest := next(iter(self._entries))):
+            self._drop(oldest)
+            if (dropped := dropped + 1) % _STEP == 0:
+                await trio.lowlevel.checkpoint()
+
+    def _live(self, name: str) -> _Entry | None:
+        entry = self._entries.get(name)
+        return entry if entry and entry.expires > trio.current_time() else None
+
+    def _drop(self, name: str) -> None:
+        if entry := self._entries.pop(name, None):
+            del self._shares[entry.place.party].names[name]
+            self._resize(entry.place.party, -entry.size)
+
+    def _resize(self, party: str, change: int) -> None:
+        share = self._shares[party]
+        self._ranks[share.size.bit_length()].pop(party, None)
+        share.size += change
+        self.size += change
+        if share.size:
+            self._ranks[share.size.bit_length()][party] = None
+        else:
+            del self._shares[party]
