@@ -22,26 +22,26 @@ _PIECE: Final = 2**18
 _PATIENCE_SECONDS: Final = 10.0
 
 
-class _Message(Struct, array_like=True):
+class _CallMessage(Struct, array_like=True):
     sender: str
     #: Chosen by the relay that asks.
     call: int
 
 
-class _Ask(_Message, tag=0):
+class _Ask(_CallMessage, tag=0):
     question: bytes
 
 
-class _Piece(_Message, tag=1):
+class _AnswerPiece(_CallMessage, tag=1):
     data: bytes
     last: bool
 
 
-class _More(_Message, tag=2):
+class _More(_CallMessage, tag=2):
     pass
 
 
-_decode: Final = msgpack.Decoder(_Ask | _Piece | _More).decode
+_decode: Final = msgpack.Decoder(_Ask | _AnswerPiece | _More).decode
 
 
 class Calls:
@@ -57,16 +57,16 @@ class Calls:
         self._answer = answer
         self._nursery = nursery
         self._numbers = itertools.count()
-        self._awaited: dict[tuple[type, str, int], trio.MemorySendChannel[_Message]] = {}
+        self._awaited: dict[tuple[type, str, int], trio.MemorySendChannel[_CallMessage]] = {}
 
     async def ask(self, relay: str, question: bytes) -> bytes | None:
         """None if that relay is gone, or of a release that takes no calls. Raises `StoreError`."""
         call, answer = next(self._numbers), io.BytesIO()
-        message: _Message = _Ask(self._own_id, call, question)
-        with self._expecting(_Piece, relay, call) as pieces:
+        message: _CallMessage = _Ask(self._own_id, call, question)
+        with self._expecting(_AnswerPiece, relay, call) as pieces:
             while await self._send(relay, message):
                 piece = await _next(pieces)
-                assert isinstance(piece, _Piece)
+                assert isinstance(piece, _AnswerPiece)
                 answer.write(piece.data)
                 if piece.last:
                     return answer.getvalue()
@@ -91,23 +91,23 @@ class Calls:
                 if start:
                     await _next(requests)
                 data, last = answer[start : start + _PIECE], start + _PIECE > len(answer)
-                await self._send(asked.sender, _Piece(self._own_id, asked.call, data, last))
+                await self._send(asked.sender, _AnswerPiece(self._own_id, asked.call, data, last))
 
-    async def _send(self, relay: str, message: _Message) -> bool:
+    async def _send(self, relay: str, message: _CallMessage) -> bool:
         return await self._pubsub.publish(calls_channel(relay), msgpack.encode(message)) > 0
 
     @contextlib.contextmanager
     def _expecting(
         self, kind: type, sender: str, call: int
-    ) -> Iterator[trio.MemoryReceiveChannel[_Message]]:
-        self._awaited[kind, sender, call], receive = trio.open_memory_channel[_Message](1)
+    ) -> Iterator[trio.MemoryReceiveChannel[_CallMessage]]:
+        self._awaited[kind, sender, call], receive = trio.open_memory_channel[_CallMessage](1)
         try:
             yield receive
         finally:
             del self._awaited[kind, sender, call]
 
 
-async def _next(messages: trio.MemoryReceiveChannel[_Message]) -> _Message:
+async def _next(messages: trio.MemoryReceiveChannel[_CallMessage]) -> _CallMessage:
     with trio.move_on_after(_PATIENCE_SECONDS):
         return await messages.receive()
     raise StoreError("another relay did not answer in time")

@@ -8,7 +8,7 @@ from msgspec import msgpack
 
 from tokenferry.relay.access.caller import Caller
 from tokenferry.relay.requests.budget import Hold
-from tokenferry.relay.responses.holder import MOST_TURNS, Answer, Holder, Question, Verb
+from tokenferry.relay.responses.holder import MOST_TURNS, Finding, Holder, Query, Verb
 from tokenferry.relay.responses.ids import address_of, name_for
 from tokenferry.relay.store.base import StoreError
 from tokenferry.relay.store.shelf import Turn
@@ -34,12 +34,12 @@ class Finder:
         self._holder = holder
         self._relays = relays
 
-    async def ask(self, verb: Verb, id: str, caller: Caller, count: int = 0) -> Answer:
+    async def ask(self, verb: Verb, id: str, caller: Caller, count: int = 0) -> Finding:
         """Another's response is not found, exactly as one that never was."""
         relay, name = address_of(id)
         if not name:
-            return Answer(found=False)
-        return await self._ask(relay, Question(verb, name, owner_of(caller), id, count))
+            return Finding(found=False)
+        return await self._ask(relay, Query(verb, name, owner_of(caller), id, count))
 
     async def chain(self, id: str, caller: Caller, hold: Hold) -> tuple[list[Turn], bool]:
         """The turns up to this one, oldest first, and whether the last is still running.
@@ -59,20 +59,20 @@ class Finder:
 
     async def turn_of(self, request_id: str, caller: Caller) -> Turn | None:
         """An item's id does not say which relay has it, so each is asked until one does."""
-        asked = Question("turn", name_for(request_id), owner_of(caller))
+        asked = Query("turn", name_for(request_id), owner_of(caller))
         for relay in (self._relays.relay_id, *self._relays.other_relays()):
             if turns := (await self._ask(relay, asked)).turns:
                 return turns[0]
         return None
 
-    async def _ask(self, relay: str, asked: Question) -> Answer:
+    async def _ask(self, relay: str, asked: Query) -> Finding:
         try:
             if relay != self._relays.relay_id:
                 data = await self._relays.call(relay, msgpack.encode(asked))
                 if data == b"":
                     raise Failure(Kind.UNAVAILABLE, _UNREACHABLE)
                 if data:
-                    return msgpack.decode(data, type=Answer)
+                    return msgpack.decode(data, type=Finding)
             # What a relay that has gone left in the store, any other can read.
             return await self._holder.answer(asked)
         except StoreError:
@@ -81,7 +81,7 @@ class Finder:
     async def answer_relay(self, question: bytes) -> bytes:
         """Empty if there can be no answer: the store is down, or the question is too new."""
         try:
-            asked = msgpack.decode(question, type=Question)
+            asked = msgpack.decode(question, type=Query)
             return msgpack.encode(await self._holder.answer(asked))
         except (StoreError, msgspec.DecodeError):
             return b""

@@ -28,8 +28,8 @@ _FOLLOW_SECONDS: Final = 5.0
 Verb = Literal["get", "cancel", "delete", "follow", "chain", "turn"]
 
 
-class Question(Struct):
-    """It may cross to another relay, so it and `Answer` only ever gain fields with defaults."""
+class Query(Struct):
+    """It may cross to another relay, so it and `Finding` only ever gain fields with defaults."""
 
     verb: Verb
     name: str
@@ -40,7 +40,7 @@ class Question(Struct):
     count: int = 0
 
 
-class Answer(Struct):
+class Finding(Struct):
     found: bool = True
     running: bool = False
     background: bool = False
@@ -51,7 +51,7 @@ class Answer(Struct):
     events: list[bytes] | None = None
 
 
-def _may_see(asked: Question, turn: Turn) -> bool:
+def _may_see(asked: Query, turn: Turn) -> bool:
     by_name = asked.verb == "turn" and asked.owner != ""
     return asked.owner == turn.owner and (by_name or hmac.compare_digest(asked.id, turn.id))
 
@@ -102,22 +102,22 @@ class Holder:
             with contextlib.suppress(StoreError):
                 await self._stored.sweep()
 
-    async def answer(self, asked: Question) -> Answer:
+    async def answer(self, asked: Query) -> Finding:
         """Raises `StoreError`."""
         if (running := self.running.get(asked.name)) is not None:
             if not _may_see(asked, running.turn):
-                return Answer(found=False)
+                return Finding(found=False)
             if answer := await self._about_running(asked, running):
                 return answer
         for shelf in (self.memory, self._stored) if self.uses_store else (self.memory,):
             if (kept := await shelf.get(asked.name)) and _may_see(asked, kept.turn):
                 return await self._about_kept(asked, kept, shelf)
-        return Answer(found=running is not None and asked.verb == "delete")
+        return Finding(found=running is not None and asked.verb == "delete")
 
-    async def _about_running(self, asked: Question, running: Running) -> Answer | None:
+    async def _about_running(self, asked: Query, running: Running) -> Finding | None:
         """None once it has ended, so that a shelf has the answer."""
         background = running.background
-        answer = Answer(running=True, background=background is not None)
+        answer = Finding(running=True, background=background is not None)
         if asked.verb == "delete" or (asked.verb == "cancel" and background):
             running.deleted |= asked.verb == "delete"
             if handler := self._handlers.get(running.turn.request_id):
@@ -138,8 +138,8 @@ class Holder:
             answer.turns = [running.turn]
         return answer
 
-    async def _about_kept(self, asked: Question, kept: Kept, shelf: Shelf) -> Answer:
-        answer = Answer(background=kept.background)
+    async def _about_kept(self, asked: Query, kept: Kept, shelf: Shelf) -> Finding:
+        answer = Finding(background=kept.background)
         match asked.verb:
             case "get" | "cancel":
                 answer.response = kept.response

@@ -38,7 +38,7 @@ _RELAY_STOPPED: Final = "the relay stopped before the response ended"
 
 
 @dataclass
-class Order:
+class ResponseOrder:
     """A request for a response, as a transport hands it over."""
 
     caller: Caller
@@ -84,7 +84,7 @@ class ResponseKeeper:
         """The relay has begun to shut down."""
         self.draining.set()
 
-    async def create(self, order: Order) -> Begun | None:
+    async def create(self, order: ResponseOrder) -> Begun | None:
         """Returns when the reply has been sent, or a background response has been accepted.
 
         Until then the work is part of the calling task, and is cancelled with it.
@@ -92,8 +92,8 @@ class ResponseKeeper:
         begun: Begun | None = await self._nursery.start(_Creation(self, order).run)
         return begun
 
-    async def warm_up(self, order: Order) -> None:
-        """Answer with no output and no engine. The next turn can then build on this one's input."""
+    async def warm_up(self, order: ResponseOrder) -> None:
+        """Finding with no output and no engine. The next turn can then build on this one's input."""
         await _Creation(self, order).warm_up()
 
     async def standalone(self, body: bytes, caller: Caller, hold: Hold) -> bytes:
@@ -105,7 +105,7 @@ class ResponseKeeper:
 class _Creation:
     """One response's way, from its body to its shelf."""
 
-    def __init__(self, keeper: ResponseKeeper, order: Order) -> None:
+    def __init__(self, keeper: ResponseKeeper, order: ResponseOrder) -> None:
         self._keeper = keeper
         self._order = order
         self._holder = keeper.holder

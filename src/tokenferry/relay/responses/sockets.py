@@ -18,7 +18,7 @@ from tokenferry.relay.requests.budget import Hold
 from tokenferry.relay.requests.reading import Header
 from tokenferry.relay.requests.replies import EventSocketReply
 from tokenferry.relay.responses.expanding import Draft, PreviousNotFound, read_draft
-from tokenferry.relay.responses.keeper import Order, ResponseKeeper
+from tokenferry.relay.responses.keeper import ResponseOrder, ResponseKeeper
 from tokenferry.relay.store.shelf import Turn
 from tokenferry.turn.failure import Failure, Kind, invalid
 
@@ -159,7 +159,7 @@ class _Conversation:
             hold.grow(size)
             return draft
 
-        order = Order(self._caller, self._header, read, self._open_reply, self._remember)
+        order = ResponseOrder(self._caller, self._header, read, self._open_reply, self._remember)
         if draft.fields.pop("generate", None) is False:  # Codex opens each session so
             draft.store = False
             await self._keeper.warm_up(order)

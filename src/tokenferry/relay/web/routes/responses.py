@@ -10,9 +10,9 @@ from tokenferry.dialects.writer import StreamWriter
 from tokenferry.relay.requests import replies
 from tokenferry.relay.requests.budget import Hold
 from tokenferry.relay.responses.expanding import Draft, read_draft
-from tokenferry.relay.responses.holder import Answer, Verb
+from tokenferry.relay.responses.holder import Finding, Verb
 from tokenferry.relay.responses.items import input_page
-from tokenferry.relay.responses.keeper import Order
+from tokenferry.relay.responses.keeper import ResponseOrder
 from tokenferry.relay.web.routes.context import Context, already_sent, audience, json_response
 from tokenferry.relay.web.routes.inference import reply_to
 from tokenferry.runtime.bodies import run_aside
@@ -29,7 +29,7 @@ def _not_found() -> Failure:
     return Failure(Kind.NOT_FOUND, "no response with this id is kept here")
 
 
-async def _ask(context: Context, verb: Verb, id: str, count: int = 0) -> Answer:
+async def _ask(context: Context, verb: Verb, id: str, count: int = 0) -> Finding:
     answer = await context.relay.responses.finder.ask(verb, id, context.caller, count)
     if not answer.found:
         raise _not_found()
@@ -58,7 +58,7 @@ async def create(context: Context) -> Response:
     async def read(hold: Hold) -> Draft:
         return await read_draft(await context.body(hold), hold)
 
-    order = Order(context.caller, context.incoming.headers.get, read, partial(reply_to, context))
+    order = ResponseOrder(context.caller, context.incoming.headers.get, read, partial(reply_to, context))
     if (begun := await context.relay.responses.create(order)) is None:
         return already_sent()
     context.exchange.headers["x-request-id"] = begun.running.turn.request_id
