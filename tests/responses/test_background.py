@@ -35,12 +35,16 @@ async def test_it_is_polled_until_it_ends(start):
     hold.release()
     await until(lambda: not maker.core.handlers)
     whole = (await get(asked, response)).json()
-    assert (whole["status"], whole["background"], text_in(whole)) == ("completed", True, "Hello there")
+    assert (whole["status"], whole["background"], text_in(whole)) == (
+        "completed",
+        True,
+        "Hello there",
+    )
     assert (await post(maker, model="nothing", background=True)).status_code == 404
     assert (maker.core.budget.held, maker.core.responses.holder.running) == (0, {})
 
 
-async def test_the_sdk_resumes_a_stream_that_it_lost(start):
+async def test_the_sdk_resumes_a_stream_that_it_lost(start, nursery):
     maker, asked, _ = await start([Say("Hello"), hold := Hold(), Say(" there"), End()])
     events = []
 
@@ -49,10 +53,15 @@ async def test_the_sdk_resumes_a_stream_that_it_lost(start):
             while not events or not events[-1].type.endswith("delta"):
                 events.append(next(stream))
 
+    async def release_once_followed():
+        [running] = maker.core.responses.holder.running.values()
+        await until(lambda: running.background._grown is not None)
+        hold.release()
+
     with sdk(maker) as first, sdk(asked) as second:
         await in_thread(listen_and_lose, first.responses)
         id, after = events[0].response.id, events[-1].sequence_number
-        hold.release()
+        nursery.start_soon(release_once_followed)
         resume = second.responses.retrieve
         events += await in_thread(lambda: list(resume(id, stream=True, starting_after=after)))
         assert await in_thread(lambda: list(resume(id, stream=True))) == events
@@ -78,7 +87,10 @@ async def test_cancelling_or_deleting_stops_the_engine(start, order):
 async def test_one_that_breaks_says_so(start):
     maker, asked, _ = await start([Say("Hello"), Die()], attempts=1)
     response = await create(maker, background=True)
-    assert events_of((await get(asked, response, "?stream=true")).text)[-1]["type"] == "response.failed"
+    assert (
+        events_of((await get(asked, response, "?stream=true")).text)[-1]["type"]
+        == "response.failed"
+    )
     assert (await get(asked, response)).json()["status"] == "failed"
 
 
@@ -89,7 +101,9 @@ async def test_a_large_chain_and_its_items_go_from_relay_to_relay(start):
         response = await create(relay, input, key, previous_response_id=id)
         id = response["id"]
     assert said(engine.calls[-1])[::2] == inputs
-    await create(asked, [{"id": response["output"][0]["id"]}, {"role": "user", "content": "b"}], key)
+    await create(
+        asked, [{"id": response["output"][0]["id"]}, {"role": "user", "content": "b"}], key
+    )
     assert said(engine.calls[-1])[-2:] == ["Hello there", "b"]
 
 

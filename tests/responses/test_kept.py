@@ -30,7 +30,11 @@ async def test_the_sdk_gets_lists_and_deletes(stack):
         assert responses.retrieve(second.id) == second
         for order, step in (("asc", 1), ("desc", -1)):
             listed = responses.input_items.list(second.id, limit=1, order=order)
-            assert [item.content[0].text for item in listed][::step] == ["one", "Hello there", "two"]
+            assert [item.content[0].text for item in listed][::step] == [
+                "one",
+                "Hello there",
+                "two",
+            ]
         responses.delete(first.id)
         return {"id": first.id}, {"id": second.id}
 
@@ -47,7 +51,10 @@ async def test_a_tool_result_must_answer_a_call_of_the_chain(stack):
     for call, status in ((first["output"][0]["call_id"], 200), ("other", 400)):
         result = {"type": "function_call_output", "call_id": call, "output": "42"}
         assert (await post(relay, [result], previous_response_id=first["id"])).status_code == status
-    assert [each["role"] for each in engine.calls[-1].body["messages"]][-2:] == ["assistant", "tool"]
+    assert [each["role"] for each in engine.calls[-1].body["messages"]][-2:] == [
+        "assistant",
+        "tool",
+    ]
 
 
 async def test_a_chain_stays_on_its_engine(stack):
@@ -76,7 +83,10 @@ async def test_a_chain_is_compacted(stack):
     relay, engine = await stack.simple()
     body = {"model": "m", "previous_response_id": (await create(relay, "the plan"))["id"]}
     reply = await relay.http.post("/v1/responses/compact", json=body)
-    assert (reply.json()["object"], b"the plan" in engine.calls[1].raw) == ("response.compaction", True)
+    assert (reply.json()["object"], b"the plan" in engine.calls[1].raw) == (
+        "response.compaction",
+        True,
+    )
 
 
 async def test_only_its_maker_reaches_a_response_or_its_items(stack):
@@ -130,7 +140,9 @@ async def test_a_key_that_writes_much_loses_only_its_own(stack_on_each_store, mo
     assert await are_kept(relay, large, greedy) == [False, False, True, True, True]
     last = await create(relay, "x" * 40_000, late)
     assert await are_kept(relay, large, greedy) == [False, False, False, True, True]
-    assert await are_kept(relay, [small], modest) + await are_kept(relay, [last], late) == [True] * 2
+    assert (
+        await are_kept(relay, [small], modest) + await are_kept(relay, [last], late) == [True] * 2
+    )
     assert (await create(relay, "x" * 80_000, late))["store"] is False
 
 
@@ -162,4 +174,6 @@ async def test_bad_input_is_named(stack):
     for tail in ("/input_items?limit=0", "/input_items?order=up", "?stream=true"):
         assert (await get(relay, response, tail)).status_code == 400
     assert (await get(relay, response, "/cancel", method="POST")).status_code == 400
-    assert (await post(relay, "x" * 600_000, previous_response_id=response["id"])).status_code == 413
+    assert (
+        await post(relay, "x" * 600_000, previous_response_id=response["id"])
+    ).status_code == 413

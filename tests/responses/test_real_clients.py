@@ -24,9 +24,9 @@ async def test_the_agents_sdk_holds_a_conversation(stack, ollama_engine):
     async def talk():
         async with AsyncOpenAI(base_url=f"{relay.url}/v1", api_key="none") as client:
             model = OpenAIResponsesModel("smol", client)
-            agent = Agent("a", model=model, model_settings=ModelSettings(0, max_tokens=24))
+            agent = Agent("a", model=model, model_settings=ModelSettings(0, max_tokens=400))
             config = RunConfig(tracing_disabled=True)
-            told = "Please remember that my dog is called Biscuit."
+            told = "My dog is called Biscuit. Just say OK."
             first = await Runner.run(agent, told, run_config=config)
             more = {"run_config": config, "previous_response_id": first.last_response_id}
             second = Runner.run_streamed(agent, "What is my dog called?", **more)
@@ -50,7 +50,10 @@ async def test_codex_calls_a_tool_over_one_socket(stack, tmp_path, monkeypatch):
     def script(received):
         if any(message["role"] == "tool" for message in received.body["messages"]):
             return [Say("It is a grey dot."), End()]
-        return [Call("view_image", [json.dumps({"path": str(tmp_path / "dot.png")})]), End("tool_calls")]
+        return [
+            Call("view_image", [json.dumps({"path": str(tmp_path / "dot.png")})]),
+            End("tool_calls"),
+        ]
 
     monkeypatch.setattr(sockets, "read_draft", note)
     relay, engine = await stack.simple("llama.cpp", script, context=131072)

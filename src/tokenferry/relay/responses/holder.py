@@ -129,9 +129,11 @@ class Holder:
                 await background.wait_beyond(asked.count)
         if running.has_ended:  # nobody learns that before the next turn could be served
             await running.settled.wait()
-            return None
-        if asked.verb == "follow" and background:
+            answer.running = False
+        if asked.verb == "follow" and background:  # to its end, even if a shelf has no room for it
             answer.events = background.events[asked.count :]
+        elif not answer.running:
+            return None
         elif asked.verb == "get":
             answer.response = dump(running.snapshot())
         elif asked.verb == "chain":

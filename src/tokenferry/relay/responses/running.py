@@ -66,12 +66,13 @@ class BackgroundReply(ClientReply):
     async def wait_beyond(self, count: int) -> None:
         """Until there are more events than `count`, or will be no more."""
         while len(self.events) <= count and not self.ended:
-            self._grown = self._grown or trio.Event()
+            if self._grown is None:
+                self._grown = trio.Event()
             await self._grown.wait()
 
     def _append(self, data: bytes) -> None:
         self.events += data.split(_END_OF_EVENT)[:-1]
-        if self._grown:
+        if self._grown is not None:
             self._grown.set()
             self._grown = None
 

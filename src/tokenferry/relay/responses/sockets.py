@@ -18,7 +18,7 @@ from tokenferry.relay.requests.budget import Hold
 from tokenferry.relay.requests.reading import Header
 from tokenferry.relay.requests.replies import EventSocketReply
 from tokenferry.relay.responses.expanding import Draft, PreviousNotFound, read_draft
-from tokenferry.relay.responses.keeper import ResponseOrder, ResponseKeeper
+from tokenferry.relay.responses.keeper import ResponseKeeper, ResponseOrder
 from tokenferry.relay.store.shelf import Turn
 from tokenferry.turn.failure import Failure, Kind, invalid
 

@@ -58,7 +58,9 @@ async def create(context: Context) -> Response:
     async def read(hold: Hold) -> Draft:
         return await read_draft(await context.body(hold), hold)
 
-    order = ResponseOrder(context.caller, context.incoming.headers.get, read, partial(reply_to, context))
+    order = ResponseOrder(
+        context.caller, context.incoming.headers.get, read, partial(reply_to, context)
+    )
     if (begun := await context.relay.responses.create(order)) is None:
         return already_sent()
     context.exchange.headers["x-request-id"] = begun.running.turn.request_id
