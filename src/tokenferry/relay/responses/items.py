@@ -12,7 +12,8 @@ from tokenferry.turn.request import Json
 
 
 def pack(items: list[Json]) -> bytes:
-    return dump(items)[1:-1]
+    """Item by item, since cutting the brackets off a large list would copy it in one long call."""
+    return join(map(dump, items))
 
 
 def join(packed: Iterable[bytes]) -> bytes:
