@@ -93,7 +93,7 @@ class ResponseKeeper:
         return begun
 
     async def warm_up(self, order: ResponseOrder) -> None:
-        """Finding with no output and no engine. The next turn can then build on this one's input."""
+        """Answer with no output and no engine, for the next turn to build on."""
         await _Creation(self, order).warm_up()
 
     async def standalone(self, body: bytes, caller: Caller, hold: Hold) -> bytes:
