@@ -160,7 +160,7 @@ async def test_dropped_hints_are_named(stack, dialect, more, named, stream):
 @pytest.mark.parametrize(
     ("dialect", "more", "said"),
     [
-        (RESPONSES, {"previous_response_id": "resp_1"}, "`previous_response_id`.*resend"),
+        (RESPONSES, {"conversation": "conv_1"}, "`conversation`.*resend"),
         (CHAT, {"n": 2}, "`n`"),
         (CHAT, {"logit_bias": {"1": 5}}, "`logit_bias`"),
         (OLLAMA, {"logprobs": True}, "`logprobs`"),

@@ -63,7 +63,7 @@ LOGPROBS: Final = "message.output_text.logprobs"
 _CHECKED: Final = ("model", "stream", "max_output_tokens", "input")
 #: What a model asked a tool of the client's to do. No engine opens the paths and URLs in these.
 _ORDERS: Final = ("action", "actions", "operation")
-_STATELESS: Final = "this relay stores nothing; resend the whole conversation as `input`"
+_STATELESS: Final = "no such state is kept here; resend the whole conversation as `input`"
 _MAX_ECHO: Final = 2**17
 _ECHOED: Final = (
     "instructions metadata prompt_cache_key safety_identifier text user tools reasoning truncation"

@@ -18,7 +18,8 @@ routes = Blueprint("compact", __name__)
 async def compact(context: Context) -> Response:
     async def whole_conversation(hold: Hold) -> bytes:
         """The body, with all that is to be summarised in its `input`."""
-        return await context.body(hold)
+        body = await context.body(hold)
+        return await context.relay.responses.standalone(body, context.caller, hold)
 
     await serve_request(
         context,
