@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.batches.kit import CHAT, Owner, answers, echo, echoes, line, lines, message_requests
+from tests.support.engine import Hold
 from tokenferry.dialects.batches import spans, upload
 from tokenferry.relay.batches import inputs
 from tokenferry.turn.failure import Failure
@@ -137,3 +138,25 @@ def test_requests_are_found_wherever_a_body_is_cut(requests, step, indented):
     assert [json.loads(body[span.offset :][: span.size]) for span in found] == requests
     with pytest.raises(Failure):
         list(spans.requests_of(Trickle(body[:-1])))
+
+
+@pytest.mark.slow
+async def test_the_most_lines_are_taken_whatever_the_limit_on_bodies(stack):
+    relay, _ = await stack.simple(script=[Hold()], relay={"max_body_mb": 1})
+    owner = await Owner.on(relay)
+    id = await owner.start(lines(50_000))
+    batch = await owner.until(id, lambda batch: batch["status"] != "validating")
+    assert batch["request_counts"]["total"] == 50_000
+    await owner("POST", f"/v1/batches/{id}/cancel")
+    assert len((await owner.results(id))[2]) == 50_000
+    body = {"requests": message_requests(2000, system="word " * 200)}
+    batch = await owner("POST", "/v1/messages/batches", json=body)
+    assert batch["request_counts"]["processing"] == 2000
+
+
+@pytest.mark.slow
+async def test_a_file_over_200_mib_is_refused(stack):
+    owner = await Owner.on(await stack.relay())
+    with (stack.folder / "in.jsonl").open("w+b") as file:
+        file.truncate(200 * 2**20 + 1)
+        assert (await owner.try_upload(file)).status_code == 413

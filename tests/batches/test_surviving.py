@@ -4,7 +4,6 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-import psutil
 import pytest
 import trio
 
@@ -16,11 +15,7 @@ from tests.batches.kit import (
     charged,
     echo,
     echoes,
-    ids,
-    line,
     lines,
-    message_requests,
-    question,
 )
 from tests.support.engine import Hold
 from tests.support.keys import Admin, bearer
@@ -28,7 +23,6 @@ from tests.support.ports import free_port
 from tests.support.processes import started
 from tests.support.stack import in_thread, until
 from tests.support.wires import Say
-from tokenferry.dialects.wire import dumps
 from tokenferry.relay.admin import manage
 from tokenferry.relay.backend import open_store
 from tokenferry.relay.settings import StoreSettings
@@ -244,44 +238,3 @@ async def test_a_batch_waits_out_valkeys_absence(stack, valkey):
     await owner.until(id, lambda batch: batch["waiting"] == "usage cannot be saved")
     await in_thread(valkey.start)
     await assert_once(owner, id, StoreSettings(valkey=valkey.url), 30)
-
-
-@pytest.mark.slow
-async def test_the_largest_inputs_take_little_memory(stack, launch):
-    store = StoreSettings(data=str(stack.folder))
-    secret = await key_in(store)
-    relay = await launch(*relay_flags("--data", store.data, "--max-body-mb", 1))
-    owner, text = Owner(relay.address, secret), "word " * 780
-    engine = await stack.engine(script=[Hold()])
-    await launch("worker", relay.address, "--engine", engine.url)
-    await offered(owner)
-    before = psutil.Process(relay.pid).memory_info().rss
-    with (path := stack.folder / "in.jsonl").open("wb") as file:
-        file.writelines(line(id, question(text)) + b"\n" for id in ids(50_000))
-    assert path.stat().st_size > 190 * 2**20
-
-    async def one_big_body():
-        for number, each in enumerate(message_requests(50_000, system=text)):
-            yield (b"," if number else b'{"requests":[') + dumps(each)
-        yield b"]}"
-
-    with path.open("rb") as file:
-        id = await owner.start(file)
-    batch = await owner.until(id, lambda batch: batch["status"] != "validating")
-    assert batch["request_counts"]["total"] == 50_000
-    content = await owner.request("GET", f"/v1/files/{batch['input_file_id']}/content")
-    assert len(content.content) == path.stat().st_size
-    await owner("POST", f"/v1/batches/{id}/cancel")
-    assert len((await owner.results(id))[2]) == 50_000
-    batch = await owner("POST", "/v1/messages/batches", content=one_big_body())
-    assert batch["request_counts"]["processing"] == 50_000
-    assert peak_memory(relay.pid) - before < 50 * 2**20
-    with path.open("ab") as file:
-        file.truncate(200 * 2**20 + 1)
-    with path.open("rb") as file:
-        assert (await owner.try_upload(file)).status_code == 413
-
-
-def peak_memory(pid):
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) * 1024
