@@ -344,6 +344,7 @@ def _defined_by_the_api(trial: Trial) -> dict[str, object]:
             "parallel_tool_calls": True,
             "truncation": "disabled",
             "service_tier": "default",
+            "store": True,
             "temperature": 1,
             "top_p": 1,
             "text": {"format": {"type": "text"}},
