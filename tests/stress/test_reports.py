@@ -56,7 +56,7 @@ async def test_a_backlog_is_saved_in_parts_and_listed(stack_on_each_store):
 
     store.add_usage = noting_size
     for number in range(2500):
-        recorder._add(Row(now + number, str(number), "", "openai.chat", "ok"))
+        recorder._add(Row(now + number, str(number), "", "openai.chat", "ok"), recorder._open)
     await recorder.save()
     assert (sizes, recorder.unsaved) == ([1000, 1000, 500], 0)
     listed = await admin("GET", "requests?limit=10000")

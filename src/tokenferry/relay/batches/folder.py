@@ -23,10 +23,10 @@ from filelock import FileLock, Timeout
 from msgspec import DecodeError, json
 
 from tokenferry.relay.batches.disk import names_in, replace
-from tokenferry.relay.batches.records import BatchRecord, Entry
+from tokenferry.relay.batches.records import BatchRecord, OwnedRecord
 from tokenferry.turn.failure import Failure, Kind
 
-E = TypeVar("E", bound=Entry)
+E = TypeVar("E", bound=OwnedRecord)
 VERSION: Final = 1
 DATA: Final = "data"
 INPUT: Final = "input"
@@ -59,7 +59,7 @@ class Folder:
         (place := self.place(key, id)).mkdir(mode=0o700, exist_ok=True)
         return place
 
-    def save(self, record: Entry) -> None:
+    def save(self, record: OwnedRecord) -> None:
         replace(self.place(record.key, record.id) / _ABOUT, json.encode(record))
 
     def load(self, shape: type[E], key: str, id: str) -> E | None:
@@ -101,7 +101,7 @@ class Folder:
             place = self.place(key, id)
             with contextlib.suppress(FileNotFoundError, DecodeError):
                 if (place / _ABOUT).exists():
-                    ends = json.decode((place / _ABOUT).read_bytes(), type=Entry).expires
+                    ends = json.decode((place / _ABOUT).read_bytes(), type=OwnedRecord).expires
                 else:
                     touched = max(stat.st_mtime for stat in (place.stat(), *_stats(place)))
                     ends = touched + _ABANDONED_SECONDS

@@ -17,7 +17,7 @@ from tokenferry.relay.batches.disk import link_or_copy, on_disk, open_private, s
 from tokenferry.relay.batches.folder import DATA, INPUT, E, Folder
 from tokenferry.relay.batches.inputs import MOST_BYTES, check
 from tokenferry.relay.batches.journal import OUTPUT
-from tokenferry.relay.batches.records import BatchRecord, Entry, FileRecord
+from tokenferry.relay.batches.records import BatchRecord, FileRecord, OwnedRecord
 from tokenferry.relay.settings import MIB, RelaySettings
 from tokenferry.turn.failure import Failure, Kind, invalid
 
@@ -142,7 +142,7 @@ class Library:
         entries = await on_disk(read)
         return entries[:limit], len(entries) > limit
 
-    async def open_contents(self, entry: Entry) -> BinaryIO:
+    async def open_contents(self, entry: OwnedRecord) -> BinaryIO:
         """A file's bytes, or the results of one of Anthropic's batches. The caller closes it."""
         if isinstance(entry, BatchRecord) and not entry.ended:
             raise Failure(Kind.BAD_REQUEST, "this batch has no results until it has ended")
@@ -165,7 +165,7 @@ class Library:
         self._on_change()
         return structs.replace(batch, cancelled=time.time())
 
-    async def delete(self, entry: Entry) -> None:
+    async def delete(self, entry: OwnedRecord) -> None:
         if isinstance(entry, BatchRecord) and not entry.ended:
             raise Failure(Kind.BAD_REQUEST, "this batch has not ended; cancel it first")
         await on_disk(self._folder.remove, self._key, entry.id)

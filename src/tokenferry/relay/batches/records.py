@@ -46,7 +46,7 @@ class Problem(Struct):
     param: str | None = None
 
 
-class Entry(Struct, kw_only=True):
+class OwnedRecord(Struct, kw_only=True):
     id: str
     #: The id of the key that owns it.
     key: str
@@ -55,13 +55,13 @@ class Entry(Struct, kw_only=True):
     expires: float | None = None
 
 
-class FileRecord(Entry, kw_only=True):
+class FileRecord(OwnedRecord, kw_only=True):
     name: str
     purpose: str
     size: int
 
 
-class BatchRecord(Entry, kw_only=True):
+class BatchRecord(OwnedRecord, kw_only=True):
     endpoint: str
     window: str
     #: When the lines that have no result expire.
