@@ -51,6 +51,8 @@ class TermFlags:
     untrusted_tools: Annotated[
         bool | None, Parameter(help="Let untrusted workers answer requests with tools.")
     ] = None
+    may_pull: Annotated[bool | None, Parameter(help="Let it have models fetched.")] = None
+    end_users: Annotated[bool | None, Parameter(help="Count its usage by end user too.")] = None
 
 
 def changes(flags: TermFlags | None, **more: object) -> Json:

@@ -12,6 +12,9 @@ from typing import Annotated, Any, Final, Generic, TypeVar, get_args
 import msgspec
 from msgspec import Meta, Struct, msgpack
 
+from tokenferry.link.frame import Frame
+from tokenferry.link.pulls import PullsDown, PullsUp
+from tokenferry.link.status import StatusDown, StatusUp
 from tokenferry.turn.events import Count, Event
 from tokenferry.turn.models import Model, Name, Word
 
@@ -67,11 +70,7 @@ class Gpu(Struct, frozen=True):
     memory: Annotated[int, Meta(ge=0, le=2**50)]
 
 
-class _Frame(Struct, array_like=True, omit_defaults=True):
-    pass
-
-
-class Beat(_Frame, tag=0):
+class Beat(Frame, tag=0):
     """Sent by either side when it has had nothing else to say, and often while there are jobs."""
 
     #: The peer need no longer keep these for sending again.
@@ -83,7 +82,7 @@ class Beat(_Frame, tag=0):
 # From the worker.
 
 
-class Hello(_Frame, tag=1):
+class Hello(Frame, tag=1):
     version: int
     name: Name
     #: The request dialects that this worker reads. The relay translates any other.
@@ -95,24 +94,24 @@ class Hello(_Frame, tag=1):
     received: MessageCount = 0
 
 
-class Offers(_Frame, tag=2):
+class Offers(Frame, tag=2):
     """All that the worker shares now. A draining or paused worker offers nothing."""
 
     engines: Annotated[list[EngineOffer], Meta(max_length=MAX_ENGINES)]
 
 
-class Events(_Frame, tag=3):
+class Events(Frame, tag=3):
     stream: StreamId
     events: Annotated[list[Event], _FEW]
 
 
-class Received(_Frame, tag=4):
+class Received(Frame, tag=4):
     """So many more bytes of request bodies, or of one message's parts, have arrived."""
 
     size: Count
 
 
-class Part(_Frame, tag=12):
+class Part(Frame, tag=12):
     """A piece of one encoded event. Large events are cut up so that tokens can pass them."""
 
     stream: StreamId
@@ -123,7 +122,7 @@ class Part(_Frame, tag=12):
 # From the relay.
 
 
-class Welcome(_Frame, tag=5):
+class Welcome(Frame, tag=5):
     version: int
     software: Word = ""
     #: With this, the worker may resume the link within so many seconds of its last message.
@@ -133,7 +132,7 @@ class Welcome(_Frame, tag=5):
     received: MessageCount | None = None
 
 
-class Start(_Frame, tag=6):
+class Start(Frame, tag=6):
     """Begins a job. Its body, the client's own bytes, follows in pieces."""
 
     stream: StreamId
@@ -149,40 +148,55 @@ class Start(_Frame, tag=6):
     headers: Annotated[dict[Word, Annotated[str, Meta(max_length=1024)]], Meta(max_length=8)] = {}
 
 
-class LongText(_Frame, tag=13):
+class LongText(Frame, tag=13):
     """Follows a `Start`: the last `size` bytes of its body are its continuation, in UTF-8."""
 
     stream: StreamId
     size: Count
 
 
-class Piece(_Frame, tag=7):
+class Piece(Frame, tag=7):
     stream: StreamId
     data: bytes
 
 
-class Cancel(_Frame, tag=8):
+class Cancel(Frame, tag=8):
     stream: StreamId
 
 
-class Credit(_Frame, tag=9):
+class Credit(Frame, tag=9):
     stream: StreamId
     amount: Count
 
 
-class Farewell(_Frame, tag=10):
+class Farewell(Frame, tag=10):
     """Why the link is being closed for good. After a final one, dialling again is of no use."""
 
     reason: Name
     final: bool = False
 
 
-class Leaving(_Frame, tag=11):
+class Leaving(Frame, tag=11):
     """The relay is draining: dial again, and keep this link until its jobs end."""
 
 
-Up = Beat | Hello | Offers | Events | Part | Received | Farewell
-Down = Beat | Welcome | Start | LongText | Piece | Cancel | Credit | Received | Farewell | Leaving
+#: Frames that belong to no job. A link only carries them, between the parts that they concern.
+Report = StatusUp | PullsUp
+Notice = StatusDown | PullsDown
+Up = Beat | Hello | Offers | Events | Part | Received | Farewell | Report
+Down = (
+    Beat
+    | Welcome
+    | Start
+    | LongText
+    | Piece
+    | Cancel
+    | Credit
+    | Received
+    | Farewell
+    | Leaving
+    | Notice
+)
 F = TypeVar("F")
 
 encode: Final = msgpack.Encoder().encode

@@ -1,14 +1,14 @@
 """A worker: its engines, and its link to the relay, dialled again for as long as it runs."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Final
 
 import trio
 
 from tokenferry import __version__
 from tokenferry.dialects.table import DIALECTS
-from tokenferry.link.frames import VERSION, EngineOffer, Gpu, Hello, Start
+from tokenferry.link.frames import VERSION, EngineOffer, Gpu, Hello, Notice, Report, Start
 from tokenferry.runtime.addresses import RELAY_PORT, parse_url
 from tokenferry.runtime.logs import describe, log
 from tokenferry.runtime.settings import UsageError
@@ -53,6 +53,10 @@ class Worker:
         self.stations = list(stations) or monitors_of(settings)
         self.poller = Poller()
         self.links: set[Link] = set()
+        #: Each is called when a relay has welcomed a new link.
+        self.on_linked: list[Callable[[], None]] = []
+        #: Each is called with every notice from the relay.
+        self.on_notice: list[Callable[[Notice], None]] = []
         self._draining = trio.Event()
         self._drain_scope = trio.CancelScope()
         self._problem = ""
@@ -71,6 +75,14 @@ class Worker:
     def announce(self) -> None:
         for link in self.links:
             link.offer()
+
+    def report(self, report: Report) -> None:
+        for link in self.links:
+            link.report(report)
+
+    def _hear(self, notice: Notice) -> None:
+        for listener in self.on_notice:
+            listener(notice)
 
     def job_ended(self) -> None:
         self._idle()
@@ -180,6 +192,7 @@ class Worker:
         try:
             async with trio.open_nursery() as nursery:
                 link = Link(nursery, hello, self.offers, self._serve, self.job_ended)
+                link.on_notice = self._hear
                 self.links.add(link)
                 nursery.start_soon(link.keep_time)
                 nursery.start_soon(self._follow, link, replace)
@@ -220,5 +233,7 @@ class Worker:
     async def _follow(self, link: Link, replace: trio.Event) -> None:
         await link.welcomed.wait()
         self._connected()
+        for listener in self.on_linked:
+            listener()
         await link.leaving.wait()
         replace.set()

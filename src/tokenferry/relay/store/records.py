@@ -50,6 +50,10 @@ class Terms(Struct, kw_only=True):
     seconds_per_day: Limit = None
     characters_per_day: Limit = None
     pictures_per_day: Limit = None
+    #: It may have the fleet fetch models, as `ollama pull` does.
+    may_pull: bool = False
+    #: Its usage is also counted by the end users that its requests name.
+    end_users: bool = False
 
 
 class Key(Record, kw_only=True):

@@ -10,7 +10,15 @@ from typing import Final
 import trio
 from msgspec import Struct, structs
 
-from tokenferry.link.frames import COUNTS_AT_ONCE, MAX_CONTINUATION, EngineOffer, Gpu, Start
+from tokenferry.link.frames import (
+    COUNTS_AT_ONCE,
+    MAX_CONTINUATION,
+    EngineOffer,
+    Gpu,
+    Notice,
+    Report,
+    Start,
+)
 from tokenferry.relay.access.caller import Caller
 from tokenferry.scheduler import Engine, Outcome, Scheduler, Seat, Ticket
 from tokenferry.turn.events import Event
@@ -77,6 +85,8 @@ class Worker(ABC):
         self.lent_elsewhere: dict[int, dict[str, int]] = {}
         self.gpus: tuple[Gpu, ...] = ()
         self.since = time.time()
+        #: Why it left, once it has.
+        self.why_left = ""
         self.offers: list[EngineOffer] = []
         self.engines: dict[int, Engine] = {}
         #: Engines that are not on offer, kept so that the answers they still write are counted.
@@ -96,6 +106,9 @@ class Worker(ABC):
     @abstractmethod
     def dismiss(self, reason: str, *, final: bool) -> None:
         """End the connection. After a final dismissal the worker should not dial again."""
+
+    def tell(self, notice: Notice) -> None:  # noqa: B027
+        """Only a worker whose link this relay holds hears it, and an older one ignores it."""
 
     def move_on(self) -> None:  # noqa: B027
         """Ask it to dial again, and to keep this connection until its jobs have ended."""
@@ -151,6 +164,8 @@ class Fleet:
         self.on_offer: Callable[[Worker], None] = lambda worker: None
         #: Called after that, with each model key that the worker has lost and its engine's id.
         self.on_offered: Callable[[Worker, dict[str, int]], None] = lambda worker, gone: None
+        #: Each is called with every report from one of this relay's own workers.
+        self.on_report: list[Callable[[Worker, Report], None]] = []
         #: The workers that are watched closely, because they have jobs.
         self.watched: set[Worker] = set()
         self._suspects: set[Worker] = set()

@@ -132,11 +132,11 @@ class LinkedWorker(Worker):
 
     def _leave(self) -> None:
         self.secret = b""
+        self.why_left = self._farewell.reason if self._farewell else "the connection closed"
         self._fleet.leave(self)
         for job in list(self._jobs.values()):
             job.lose(Kind.WORKER_SILENT if self._end.liveness.dead else Kind.WORKER_LOST)
-        reason = self._farewell.reason if self._farewell else "the connection closed"
-        log.info("worker left", worker=self.name, id=self.id, reason=reason)
+        log.info("worker left", worker=self.name, id=self.id, reason=self.why_left)
 
     async def _read(self, socket: SocketExchange) -> None:
         """Never waits for anything but the socket, so no client can hold up another."""
@@ -205,6 +205,9 @@ class LinkedWorker(Worker):
                 self._end.replay.confirm(received)
             case Farewell():
                 self.secret = b""
+            case _ if isinstance(frame, frames.Report):
+                for listener in self._fleet.on_report:
+                    listener(self, frame)
         return False
 
     def start(self, job: Job, start: Start, body: bytes) -> None:
@@ -242,6 +245,9 @@ class LinkedWorker(Worker):
             self._scope.cancel()
         elif self.id in self._fleet.workers:
             self._leave()
+
+    def tell(self, notice: frames.Notice) -> None:
+        self._end.outbox.put(notice)
 
     def move_on(self) -> None:
         self.secret = b""  # a draining relay takes no connection

@@ -73,6 +73,8 @@ class Link:
         self.leaving = trio.Event()
         #: The relay still waits for events, although their jobs may have ended here.
         self.awaited = False
+        #: Called with each frame from the relay that belongs to no job.
+        self.on_notice: Callable[[frames.Notice], None] = lambda notice: None
         self._welcome = frames.Welcome(1)
         self._connected = self._over = False
         self._held = 0
@@ -118,6 +120,10 @@ class Link:
 
     def offer(self) -> None:
         self._outbox.put(frames.Offers(self._offers()))
+
+    def report(self, report: frames.Report) -> None:
+        """An older relay ignores it."""
+        self._outbox.put(report)
 
     def close(self) -> None:
         """Send what is pending, then hang up. The relay moves unfinished answers elsewhere."""
@@ -197,6 +203,8 @@ class Link:
             case frames.Farewell(reason):
                 self._over = True
                 raise Disconnected(reason)
+            case _ if isinstance(frame, frames.Notice):
+                self.on_notice(frame)
 
     def _cancel(self, id: int) -> None:
         self._outbox.bulk.pop(id, None)
