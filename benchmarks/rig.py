@@ -26,6 +26,9 @@ class Rig:
     tls: ssl.SSLContext | None = None
     #: The process ids to measure. "proxy" is a peer, or our relay.
     parts: dict[str, int] = field(default_factory=dict)
+    #: The folder that our programs are imported from, if not today's, and a tool that runs them.
+    source: str = ""
+    run_under: tuple[str, ...] = ()
 
     def client(self) -> Client:
         return self.processes.enter_context(closing(Client(self.port, self.key, self.tls)))
