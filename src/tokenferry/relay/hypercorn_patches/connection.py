@@ -1,27 +1,36 @@
 """One TCP connection, guarded against hypercorn's faults and open to write-through."""
 
 import contextlib
+import functools
 import math
 import socket
 import struct
 from collections import OrderedDict
 from contextvars import ContextVar
 from typing import Any, Final
+from urllib.parse import unquote
 
+import h11
 import trio
 from hypercorn.config import Config
 from hypercorn.events import Closed, Event, RawData, Updated
+from hypercorn.protocol import ProtocolWrapper
+from hypercorn.protocol.events import Data
 from hypercorn.protocol.h11 import H11Protocol
 from hypercorn.protocol.ws_stream import WSStream
+from hypercorn.trio.task_group import TaskGroup
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
-from hypercorn.typing import AppWrapper
+from hypercorn.typing import AppWrapper, ConnectionState
 
 from tokenferry.relay.addresses import address_of
+from tokenferry.relay.hypercorn_patches.plain_heads import Head, read_head
+from tokenferry.relay.hypercorn_patches.plain_request import PlainRequest
 from tokenferry.relay.hypercorn_patches.shedding import Shedder
 from tokenferry.runtime.logs import describe, log
+from tokenferry.runtime.sockets import READ_SIZE, BareStream
 
-_READ_SIZE: Final = 2**16
+_BODY_READ_SIZE: Final = 4 * READ_SIZE
 #: What a client may send ahead while an answer to it is under way.
 _MAX_PIPELINED: Final = 2**20
 #: Connections from one address that have yet to send a whole request head. The oldest gives way.
@@ -66,6 +75,7 @@ class Connection(TCPServer):
     - A send can be cancelled, and a peer that stops reading is cut off after a deadline.
     - The peer's hang-up cancels its request at once, whatever else it has sent.
     - `write_nowait` sends without waking a task.
+    - A plain request is served without h11.
     """
 
     def __init__(
@@ -80,6 +90,8 @@ class Connection(TCPServer):
         self._trio_socket = (stream if self.plain else stream.transport_stream).socket
         # The socket object, never its descriptor: once closed, that number is another client's.
         self._socket: socket.socket = self._trio_socket._sock
+        self._reading: trio.abc.Stream = BareStream(self._socket) if self.plain else stream
+        self._alpn: str | None = None
         self._unsent = bytearray()
         #: Keep the next bytes that hypercorn sends, and send them with the ones after.
         self.cork = False
@@ -87,18 +99,36 @@ class Connection(TCPServer):
         self.bytes_received = 0
         self._idle = True
         self._closing = False
-        self.idle_task = _NoIdleTask()  # type: ignore[assignment]
+        self._pipelining: trio.CancelScope | None = None
         self.peer = "unix"
+        self._client = self._server = None
         with contextlib.suppress(OSError):  # it may be gone already
             if isinstance(name := self._socket.getpeername(), tuple):
                 self.peer = address_of(name[0], [], ())
+                self._client, self._server = name[:2], self._socket.getsockname()[:2]
+
+    @functools.cached_property
+    def protocol(self) -> ProtocolWrapper:  # type: ignore[override]
+        """hypercorn's own HTTP and WebSockets. Many connections never need them."""
+        about = not self.plain, self._client, self._server, self.protocol_send, self._alpn
+        wrapper = ProtocolWrapper(
+            self.app, self.config, self.context, self._tasks, ConnectionState({}), *about
+        )
+        if isinstance(http1 := wrapper.protocol, H11Protocol):
+            http1.can_read = _WatchfulPause(self, http1)
+        return wrapper
 
     async def run(self) -> None:
         current_connection.set(self)
         self._all.enter(self)
         try:
             with self._scope:
-                await super().run()
+                if self.plain or await self._shake_hands():
+                    async with TaskGroup() as self._tasks:
+                        if self._alpn == "h2":
+                            await self.protocol.initiate()
+                        await self._read_data()
+                await self._close()
         except Exception as error:
             if not self._scope.cancel_called:
                 log.info("dropped a connection", error=describe(error))
@@ -109,6 +139,15 @@ class Connection(TCPServer):
             # Break hypercorn's reference cycles, so that memory is freed without the collector.
             if wrapper := self.__dict__.pop("protocol", None):
                 wrapper.protocol.__dict__.clear()
+
+    async def _shake_hands(self) -> bool:
+        try:
+            with trio.fail_after(self.config.ssl_handshake_timeout):
+                await self.stream.do_handshake()
+        except (trio.BrokenResourceError, trio.TooSlowError):
+            return False
+        self._alpn = self.stream.selected_alpn_protocol()
+        return True
 
     def abort(self) -> None:
         """Close the socket and cancel everything that runs for it."""
@@ -160,14 +199,17 @@ class Connection(TCPServer):
             self._set_idle(event.idle)
         elif not isinstance(event, RawData):
             await super().protocol_send(event)
-        elif self.cork:
-            self.cork, self._corked = False, self._corked + event.data
         else:
-            data, self._corked = self._corked + event.data, b""
-            if not self.plain:
-                await self._send_encrypted(data)
-            elif not self.write_nowait(data):
-                await self.flush()
+            await self.send(event.data)
+
+    async def send(self, data: bytes) -> None:
+        data, self._corked = self._corked + data, b""
+        if self.cork:
+            self.cork, self._corked = False, data
+        elif not self.plain:
+            await self._send_encrypted(data)
+        elif not self.write_nowait(data):
+            await self.flush()
 
     def _set_idle(self, idle: bool) -> None:
         """A deadline, where hypercorn would start and stop a task for every request."""
@@ -179,51 +221,117 @@ class Connection(TCPServer):
 
     async def _send_encrypted(self, data: bytes) -> None:
         async with self.send_lock:
-            for start in range(0, len(data), _READ_SIZE):
+            for start in range(0, len(data), READ_SIZE):
                 try:  # a cancelled write would tear a TLS record
                     with trio.fail_after(self.stall_seconds, shield=True):
-                        await self.stream.send_all(data[start : start + _READ_SIZE])
+                        await self.stream.send_all(data[start : start + READ_SIZE])
                 except (trio.TooSlowError, trio.BrokenResourceError, trio.ClosedResourceError):
                     self.cut_off()
                     return
 
-    async def receive(self) -> bytes:
+    async def receive(self, most: int = READ_SIZE) -> bytes:
         try:
-            data = await self.stream.receive_some(_READ_SIZE)
+            data = await self._reading.receive_some(most)
         except (trio.BrokenResourceError, trio.ClosedResourceError):
             return b""
         self.bytes_received += len(data)
         return bytes(data)
 
     async def _read_data(self) -> None:
-        if isinstance(http1 := self.protocol.protocol, H11Protocol):
-            http1.can_read = _WatchfulPause(self, http1)
-        websocket = None
         self._set_idle(True)
-        begins = True  # the next bytes are the first of a request
-        while data := await self.receive():
-            if begins and self._idle and (refusal := self._all.shedder.refusal(data)):
-                await self.protocol_send(RawData(refusal))
-                self._all.heard_from(self)
-                self._set_idle(True)
-                continue
+        ahead = b""
+        while data := ahead or await self.receive():
+            ahead = b""
+            if self._between_requests:
+                if refusal := self._all.shedder.refusal(data):
+                    await self.send(refusal)
+                    self._all.heard_from(self)
+                    self._set_idle(True)
+                    continue
+                if not self.config.server_names and (head := read_head(data)):
+                    request, data = self._begin_plain(head), data[head.size :]
+                    ahead, data = request.feed(data), b""
+                    ahead = await self._read_beside(request, ahead)
+                    continue
             await self.protocol.handle(RawData(data))
-            begins = not self._idle  # or else this was a part of a head
             if isinstance(stream := getattr(self.protocol.protocol, "stream", None), WSStream):
-                websocket = stream
-                # hypercorn has sent close 1009, but would go on buffering the message.
-                if stream.buffer.length > stream.buffer.max_length:
-                    break
-        if websocket is None:
+                return await self._read_websocket(stream)
+        self.abort()
+
+    @property
+    def _between_requests(self) -> bool:
+        """Whether the next byte is the first of an HTTP/1 request."""
+        if "protocol" not in self.__dict__:
+            return self._alpn != "h2"
+        http1 = self.protocol.protocol
+        return (
+            isinstance(http1, H11Protocol)
+            and http1.connection.their_state is h11.IDLE
+            and not http1.connection.trailing_data[0]
+        )
+
+    def _begin_plain(self, head: Head) -> PlainRequest:
+        self._all.heard_from(self)
+        self._set_idle(False)
+        request = PlainRequest(self, head.body_size)
+        path, _, query = head.target.partition(b"?")
+        scope = {
+            "type": "http",
+            "http_version": "1.1",
+            "asgi": {"spec_version": "2.1", "version": "3.0"},
+            "method": head.method.decode(),
+            "scheme": "http" if self.plain else "https",
+            "path": unquote(path.decode()),
+            "raw_path": path,
+            "query_string": query,
+            "root_path": self.config.root_path,
+            "headers": head.headers,
+            "client": self._client,
+            "server": self._server,
+            "state": {},
+            "extensions": {},
+        }
+        threads = trio.to_thread.run_sync, trio.from_thread.run
+        self._tasks.spawn(request.run, self.app, scope, request.receive, request.send, *threads)
+        return request
+
+    async def _read_beside(self, request: PlainRequest, ahead: bytes) -> bytes:
+        """Read the rest of a request and watch for a hang-up. Returns what follows the request."""
+        while request.missing:
+            await request.wait_for_room()
+            ahead = request.feed(await self._receive_or_abort(_BODY_READ_SIZE))
+        ahead = ahead or await self._receive_or_abort()
+        if not request.ended:
+            with trio.CancelScope() as self._pipelining:
+                while len(ahead) < _MAX_PIPELINED:
+                    ahead += await self._receive_or_abort()
+                self.abort()
+                await trio.sleep_forever()
+        if self._scope.cancel_called:  # its response has closed the connection
+            await trio.sleep_forever()
+        return ahead
+
+    async def _receive_or_abort(self, most: int = READ_SIZE) -> bytes:
+        if not (data := await self.receive(most)):
+            self.abort()
+            await trio.sleep_forever()
+        return data
+
+    def request_ended(self, *, reusable: bool) -> None:
+        if not reusable:
             self.abort()
             return
+        self._set_idle(True)
+        if self._pipelining:
+            self._pipelining.cancel()
+            self._pipelining = None
+
+    async def _read_websocket(self, stream: WSStream) -> None:
+        # Past the limit hypercorn has sent close 1009, but would go on buffering the message.
+        while stream.buffer.length <= stream.buffer.max_length and (data := await self.receive()):
+            await stream.handle(Data(stream.stream_id, data))
         self._closing, self._scope.relative_deadline = True, _CLOSING_SECONDS
         await self.protocol.handle(Closed())
-
-
-class _NoIdleTask:
-    async def restart(self, *_: object) -> None:
-        pass
 
 
 class _WatchfulPause:

@@ -15,6 +15,7 @@ from quart import Response
 from quart_trio.asgi import TrioASGIHTTPConnection, TrioASGIWebsocketConnection
 
 from tokenferry.relay.hypercorn_patches.connection import current_connection
+from tokenferry.relay.hypercorn_patches.plain_request import PlainRequest
 
 SCOPE_KEY: Final = "tokenferry.exchange"
 #: Closing with a body unread resets the connection, and an SDK then shows that, not our error.
@@ -43,24 +44,40 @@ class HttpExchange(TrioASGIHTTPConnection):
         self._body_read = False
         self._multiplexed = (version := self.scope["http_version"]) >= "2"
         #: Middleware that wraps `send` must be given every byte, so nothing may go around it.
-        self._direct = self.connection.plain and type(getattr(send, "__self__", 0)) is HTTPStream
+        stream = getattr(send, "__self__", None)
+        self._direct = self.connection.plain and type(stream) in (HTTPStream, PlainRequest)
+        untouched = type(stream) is PlainRequest and receive == stream.receive
+        self._plain: PlainRequest | None = stream if untouched else None
         # Under TLS, HTTP/2, HTTP/1.0 and HEAD, the bytes on the socket are not a chunk's.
         self._chunked = self._direct and version == "1.1" and self.scope["method"] != "HEAD"
         self.scope[SCOPE_KEY] = self
         try:
-            async with trio.open_nursery() as self.nursery:
-                response = await self.app.handle_request(self._create_request_from_scope(send))
-                if not self.started:
-                    assert isinstance(response, Response)
-                    headers = {name.lower(): value for name, value in response.headers.items()}
-                    body = await response.get_data(as_text=False)
-                    await self.respond(response.status_code, headers, body)
-                elif not self._ended:  # the handler broke off, so the stream must not end well
-                    # Under HTTP/1.0 a close is a good end, and only a reset is not.
-                    (self.connection.cut_off if version == "1.0" else self.connection.abort)()
-                self.nursery.cancel_scope.cancel()
+            if self._plain:  # a hang-up cancels it through the connection's nursery
+                await self._serve()
+            else:
+                async with trio.open_nursery() as self.nursery:
+                    await self._serve()
+                    self.nursery.cancel_scope.cancel()
         finally:
             del self.scope[SCOPE_KEY]
+
+    async def _serve(self) -> None:
+        response = await self.app.handle_request(self._create_request_from_scope(self._send))
+        if not self.started:
+            assert isinstance(response, Response)
+            headers = {name.lower(): value for name, value in response.headers.items()}
+            await self.respond(response.status_code, headers, await response.get_data(False))
+        elif not self._ended:  # the handler broke off, so the stream must not end well
+            # Under HTTP/1.0 a close is a good end, and only a reset is not.
+            old = self.scope["http_version"] == "1.0"
+            (self.connection.cut_off if old else self.connection.abort)()
+
+    def body_nowait(self) -> bytes | None:
+        """The body, if all of it is known to be here and none has been read."""
+        if self._plain is None or self._plain.missing:
+            return None
+        self._body_read = True
+        return self._plain.take_body()
 
     async def body(self) -> AsyncIterator[bytes]:
         while not self._body_read:
@@ -84,8 +101,15 @@ class HttpExchange(TrioASGIHTTPConnection):
         self.started = True
         self.connection.cork = more_at_once and self._chunked
         pairs = _encoded((self.headers | dict(headers)).items())
-        with trio.CancelScope(shield=True):  # hypercorn's state breaks if this is cut in two
-            await self._send({"type": "http.response.start", "status": status, "headers": pairs})
+        await self._send_whole({"type": "http.response.start", "status": status, "headers": pairs})
+
+    async def _send_whole(self, message: dict[str, Any]) -> None:
+        """hypercorn's state breaks if the start or the end of a response is cut in two."""
+        if self._plain:
+            await self._send(message)
+            return
+        with trio.CancelScope(shield=True):
+            await self._send_in_time(message)
 
     async def start_stream(self, kind: str, *, more_at_once: bool) -> None:
         await self.start(200, {"content-type": kind} | _UNBUFFERED, more_at_once=more_at_once)
@@ -94,7 +118,7 @@ class HttpExchange(TrioASGIHTTPConnection):
         """Also sends whatever `write_through` left over."""
         await self.connection.flush()
         if data:
-            await self._send_body(data, more=True)
+            await self._send_body(data)
 
     def write_through(self, data: bytes) -> bool | None:
         """Send a piece of a streamed body from any task, without waiting.
@@ -121,10 +145,9 @@ class HttpExchange(TrioASGIHTTPConnection):
             await self.write(data)
         elif data and self.scope["method"] != "HEAD":
             self.connection.cork = self._direct
-            await self._send_body(data, more=True)
+            await self._send_body(data)
         self._ended = True
-        with trio.CancelScope(shield=True):  # hypercorn recycles or closes the connection in here
-            await self._send_body(b"", more=False)
+        await self._send_whole({"type": "http.response.body", "body": b"", "more_body": False})
 
     async def respond(self, status: int, headers: Mapping[str, str], body: bytes) -> None:
         length = {} if status in (204, 304) else {"content-length": str(len(body))}
@@ -136,8 +159,10 @@ class HttpExchange(TrioASGIHTTPConnection):
             sent += _PIECE
         await self.end(body[sent:])
 
-    async def _send_body(self, data: bytes, *, more: bool) -> None:
-        message = {"type": "http.response.body", "body": data, "more_body": more}
+    async def _send_body(self, data: bytes) -> None:
+        await self._send_in_time({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def _send_in_time(self, message: dict[str, Any]) -> None:
         if not self._multiplexed:
             await self._send(message)
             return

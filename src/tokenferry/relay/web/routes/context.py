@@ -54,6 +54,9 @@ class Context:
         if headers.get("content-encoding", "identity").lower() != "identity":
             raise Failure(Kind.BAD_REQUEST, "send the body uncompressed, without Content-Encoding")
         announced = headers.get("content-length", 0, type=int)
+        if announced <= limit and (whole := self.exchange.body_nowait()) is not None:
+            hold.grow(len(whole))
+            return whole
         body = io.BytesIO()  # it grows in place; joining 50 MB at the end would stall every stream
         began = trio.current_time()
         with trio.move_on_after(settings.client_timeout) as patience:
