@@ -16,6 +16,7 @@ from quart_trio.asgi import TrioASGIHTTPConnection, TrioASGIWebsocketConnection
 
 from tokenferry.relay.hypercorn_patches.connection import current_connection
 from tokenferry.relay.hypercorn_patches.plain_request import PlainRequest
+from tokenferry.relay.hypercorn_patches.quick_dispatch import QuickQuart, QuickRequest
 
 SCOPE_KEY: Final = "tokenferry.exchange"
 #: Closing with a body unread resets the connection, and an SDK then shows that, not our error.
@@ -32,6 +33,7 @@ def _encoded(headers: Iterable[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
 
 
 class HttpExchange(TrioASGIHTTPConnection):
+    app: QuickQuart
     scope: Any
 
     async def __call__(self, receive: Any, send: Any) -> None:
@@ -62,7 +64,11 @@ class HttpExchange(TrioASGIHTTPConnection):
             del self.scope[SCOPE_KEY]
 
     async def _serve(self) -> None:
-        response = await self.app.handle_request(self._create_request_from_scope(self._send))
+        rule = self.app.quick_rules.get(self.scope["path"])
+        if rule and self._plain and self.scope["method"] == "POST":
+            response = await self.app.handle_request(QuickRequest(self.scope, rule))
+        else:
+            response = await self.app.handle_request(self._create_request_from_scope(self._send))
         if not self.started:
             assert isinstance(response, Response)
             headers = {name.lower(): value for name, value in response.headers.items()}
@@ -72,9 +78,9 @@ class HttpExchange(TrioASGIHTTPConnection):
             old = self.scope["http_version"] == "1.0"
             (self.connection.cut_off if old else self.connection.abort)()
 
-    def body_nowait(self) -> bytes | None:
-        """The body, if all of it is known to be here and none has been read."""
-        if self._plain is None or self._plain.missing:
+    def body_nowait(self, most: int) -> bytes | None:
+        """The body, if it is known to be all here and no larger than `most`."""
+        if self._plain is None or self._plain.missing or self._plain.body_size > most:
             return None
         self._body_read = True
         return self._plain.take_body()

@@ -39,6 +39,7 @@ def _servers_headers(config: Config, second: int) -> Headers:
 class PlainRequest:
     def __init__(self, carrier: Carrier, body_size: int) -> None:
         self._carrier = carrier
+        self.body_size = body_size
         #: Bytes of the request's body that have yet to arrive.
         self.missing = body_size
         self._pieces: list[bytes] = []

@@ -56,7 +56,7 @@ def _secrets(source: BaseRequestWebsocket) -> list[str]:
         token if scheme.lower() == "bearer" else scheme,
         headers.get("x-api-key"),
         headers.get("x-goog-api-key"),
-        source.args.get("key"),
+        source.args.get("key") if source.query_string else None,
     )
     return [secret.strip() for secret in found if secret and secret.strip()]
 
@@ -115,8 +115,8 @@ async def admit(app: Quart, relay: Relay) -> Response | None:
     if source.endpoint is None:
         return None  # Quart raises its 404 or 405 next
     peer = scope["client"][0] if scope.get("client") else None
-    forwarded = source.headers.getlist("x-forwarded-for")
-    address = address_of(peer, forwarded, tuple(relay.settings.trusted_proxies))
+    proxies = tuple(relay.settings.trusted_proxies)
+    address = address_of(peer, source.headers.getlist("x-forwarded-for") if proxies else [], proxies)
     who: Audience = getattr(app.view_functions[source.endpoint], "audience", "admin")
     if who == "public":
         caller = Caller(address, address, Terms())
