@@ -6,11 +6,12 @@ end of a response. Here a handler reads when it chooses and streams before it re
 its scope is the only cleanup there is.
 """
 
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from typing import Any, Final
 
 import trio
 from hypercorn.protocol.http_stream import HTTPStream
+from hypercorn.protocol.ws_stream import WSStream
 from quart import Response
 from quart_trio.asgi import TrioASGIHTTPConnection, TrioASGIWebsocketConnection
 
@@ -25,6 +26,9 @@ _LINGER_SECONDS: Final = 10.0
 _SMALL: Final = 8192
 #: A body is copied several times on its way to the socket, so a large one goes in pieces.
 _PIECE: Final = 2**18
+#: One read may hold thousands of a WebSocket's messages. After so many, other tasks get a turn.
+_MESSAGES_PER_TURN: Final = 16
+_RAISED: Final = "tokenferry.raised"
 _UNBUFFERED: Final = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
@@ -179,6 +183,29 @@ class HttpExchange(TrioASGIHTTPConnection):
             self.connection.cut_off()
 
 
+class _Shortcut:
+    """Stands before hypercorn's queue of a WebSocket's messages."""
+
+    def __init__(
+        self, take: Callable[[bytes | str], None], queue: trio.MemoryReceiveChannel[Any], enqueue: Any
+    ) -> None:
+        self._take, self._queue, self._enqueue = take, queue, enqueue
+        self._taken = 0
+
+    async def put(self, event: dict[str, Any]) -> None:
+        # A task that waits on the queue has had every earlier message.
+        if event.get("bytes") is None or not self._queue.statistics().tasks_waiting_receive:
+            await self._enqueue(event)
+            return
+        try:
+            self._take(event["bytes"])
+        except Exception as error:
+            await self._enqueue({"type": _RAISED, "error": error})
+        self._taken += 1
+        if self._taken % _MESSAGES_PER_TURN == 0:
+            await trio.lowlevel.checkpoint()
+
+
 class SocketExchange(TrioASGIWebsocketConnection):
     """Messages come straight from hypercorn's queue, which is bounded, and in order to the last."""
 
@@ -208,12 +235,33 @@ class SocketExchange(TrioASGIWebsocketConnection):
         """None once the socket has closed."""
         while (event := await self._receive())["type"] == "websocket.connect":
             pass
+        if event["type"] == _RAISED:
+            raise event.pop("error")
         if event["type"] != "websocket.receive":
             self._closed = True
             return None
         binary = "bytes" in event and event["bytes"] is not None  # middleware may leave it out
         message: bytes | str = event["bytes" if binary else "text"]
         return message
+
+    async def hand_over_messages(self, take: Callable[[bytes | str], None]) -> None:
+        """Call `take` with each message, until the socket closes or `take` raises.
+
+        While this task is waiting, the connection's reader calls it without waking this one.
+        """
+        stream, queue = (getattr(each, "__self__", None) for each in (self._send, self._receive))
+        if type(stream) is WSStream and isinstance(queue, trio.MemoryReceiveChannel):
+            enqueue = stream.app_put
+            stream.app_put = _Shortcut(take, queue, enqueue).put
+            try:
+                return await self._take_each(take)
+            finally:
+                stream.app_put = enqueue
+        await self._take_each(take)
+
+    async def _take_each(self, take: Callable[[bytes | str], None]) -> None:
+        while (message := await self.receive()) is not None:
+            take(message)
 
     async def send(self, data: bytes | str) -> None:
         kind = "text" if isinstance(data, str) else "bytes"

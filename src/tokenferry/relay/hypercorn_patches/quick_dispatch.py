@@ -83,9 +83,10 @@ class QuickQuart(QuartTrio):
             self.teardown_request_funcs,
             self.url_value_preprocessors,
         )
-        hooks = sum(len(listed) for kind in kinds for listed in kind.values())
+        owners = None, rule.endpoint.rpartition(".")[0]  # the app, and the route's blueprint
+        hooks = sum(len(kind.get(owner, ())) for kind in kinds for owner in owners)
         hooks += len(self.teardown_appcontext_funcs) + sum(len(s.receivers) for s in _SIGNALS)
-        fixed = not rule.arguments
+        fixed = not rule.arguments and rule.endpoint.count(".") == 1
         return hooks == 1 and fixed and self.may_be_quick(self.view_functions[rule.endpoint])
 
     async def _dispatch_quickly(self, request: Request) -> Any:

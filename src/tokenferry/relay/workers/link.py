@@ -141,24 +141,23 @@ class LinkedWorker(Worker):
     async def _read(self, socket: SocketExchange) -> None:
         """Never waits for anything but the socket, so no client can hold up another."""
         try:
-            while (message := await socket.receive()) is not None:
-                self._end.heard()
-                self._silent_watches = 0
-                if self.suspect:
-                    self._set_suspect(False)
-                self._take_message(message)
-                if self._waste.excessive:
-                    raise ProtocolError("a flood of frames")
+            await socket.hand_over_messages(self._take_message)
         except ProtocolError as error:
             self.dismiss(f"the worker sent {error}", final=False)
 
     def _take_message(self, message: bytes | str) -> None:
+        self._end.heard()
+        self._silent_watches = 0
+        if self.suspect:
+            self._set_suspect(False)
         served: list[Job] = []
         try:
             self._take(frames.decode_up(message), len(message), served)
         finally:
             for job in served:
                 job.flush()
+        if self._waste.excessive:
+            raise ProtocolError("a flood of frames")
 
     def _take(self, received: list[Up], size: int, served: list[Job]) -> None:
         now, jobs, useful, bulk = trio.current_time(), self._jobs, 0, 0

@@ -11,6 +11,7 @@ import trio_websocket
 from tokenferry import __version__
 from tokenferry.link import frames
 from tokenferry.runtime.settings import UsageError
+from tokenferry.runtime.sockets import BareStream
 from tokenferry.worker.connection.transport import Disconnected, RelayTransport
 
 CONNECT_SECONDS: Final = 15.0
@@ -49,6 +50,11 @@ class _Opening(trio.abc.Stream):
     """Ends a handshake that trio-websocket would sit out: a peer that hangs up, or never stops."""
 
     def __init__(self, stream: trio.abc.Stream) -> None:
+        if isinstance(stream, trio.SocketStream):
+            stream = BareStream.under(stream)
+        elif isinstance(stream, trio.SSLStream):
+            if isinstance(stream.transport_stream, trio.SocketStream):
+                stream.transport_stream = BareStream.under(stream.transport_stream)
         self._stream = stream
         self.allowance: int | None = _HANDSHAKE_BYTES  # None once the handshake is over
         self.received = 0

@@ -11,18 +11,27 @@ from typing import Final, NoReturn
 
 import trio
 
+from tokenferry.runtime.sockets import READ_SIZE as READ_SIZE
+from tokenferry.runtime.wakeup import Wakeup
+from tokenferry.worker.engines.connections import KeptConnections
+
 #: After so many sockets the link's writer gets a turn, so the relay works while the rest are read.
 _BATCH: Final = 32
-READ_SIZE: Final = 2**16
 
 
 class Poller:
     def __init__(self) -> None:
+        self.kept = KeptConnections()
         self._selector = selectors.DefaultSelector()
         # epoll and kqueue can themselves be waited for. Windows has neither.
         self._fileno: Callable[[], int] | None = getattr(self._selector, "fileno", None)
 
-    async def run(self) -> NoReturn:
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self.kept.expire)
+            await self._poll()
+
+    async def _poll(self) -> NoReturn:
         with self._selector:
             while self._fileno:
                 await trio.lowlevel.wait_readable(self._fileno())
@@ -48,7 +57,7 @@ class Poller:
         if pump.running and self._selector.get_map() is not None:
             self._selector.unregister(pump.sock)
         pump.running = False
-        pump.stopped.set()
+        pump.stopped()
 
     async def pump(self, sock: socket.socket, take: Callable[[bytes], bool]) -> None:
         """Give `take` all that arrives, and b"" at the end, until it returns False or raises."""
@@ -71,7 +80,7 @@ class _Pump:
         self.sock = sock
         self.take = take
         self.running = True
-        self.stopped = trio.Event()
+        self.stopped = Wakeup()
         self.errors: list[Exception] = []
 
 

@@ -1,35 +1,31 @@
-"""The HTTP client on the token path: one POST per connection, parsed by httptools.
+"""The HTTP client on the token path: a POST, and its reply parsed by httptools."""
 
-No connection is reused. llama-server closes one that it said it would keep, and closing is also the
-only way to tell an engine to stop.
-"""
-
-import contextlib
 import email.utils
 import io
 import math
-import ssl
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
-from functools import cache
-from typing import Any, Final
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager
+from typing import Final
 
 import httptools
 import trio
 
 from tokenferry.runtime.addresses import Address
+from tokenferry.runtime.sockets import READ_SIZE, BareStream
 from tokenferry.turn.events import MAX_RETRY_AFTER
 from tokenferry.turn.failure import Failure, Kind
-from tokenferry.worker.engines.poller import READ_SIZE, Poller
+from tokenferry.worker.engines.connections import close, connect
+from tokenferry.worker.engines.connections import engine_tls as engine_tls
+from tokenferry.worker.engines.poller import Poller
 
-_CONNECT_SECONDS: Final = 10.0
 _MAX_HEAD: Final = 2**18
 _WRITE_SIZE: Final = 2**20
 
 
-@cache
-def engine_tls() -> ssl.SSLContext:
-    return ssl.create_default_context()
+class _NoReply(Failure):
+    def __init__(self) -> None:
+        super().__init__(Kind.ENGINE_DIED, "the engine closed the connection without a reply")
 
 
 def read_retry_after(header: str) -> int | None:
@@ -50,7 +46,7 @@ class _Parsed:
         self.on_body = self.pieces.append
         self.content_type = self.retry_after = b""
         self.head_done = False
-        self.complete = False
+        self.complete = self.closes = False
 
     def on_message_begin(self) -> None:  # again after a 100 Continue
         self.head_done = self.complete = False
@@ -60,6 +56,8 @@ class _Parsed:
             self.content_type = value.lower()
         elif name == b"retry-after":
             self.retry_after = value
+        elif name == b"connection":
+            self.closes = b"close" in value.lower()
 
     def on_headers_complete(self) -> None:
         self.head_done = True
@@ -77,6 +75,13 @@ class Response:
         #: No more will come. If that is because the connection broke, `broken` is set too.
         self.ended = False
         self.broken = False
+        self._spoilt = False
+
+    @property
+    def reusable(self) -> bool:
+        """Whether the connection could carry another request."""
+        unwilling = self._parsed.closes or self._parser.get_http_version() != "1.1"
+        return self._parsed.complete and not (unwilling or self._spoilt)
 
     @property
     def status(self) -> int:
@@ -102,7 +107,7 @@ class Response:
             self._parse(data)
             size += len(data)
             if not data:
-                raise Failure(Kind.ENGINE_DIED, "the engine closed the connection without a reply")
+                raise _NoReply
             if size > _MAX_HEAD:
                 raise Failure(Kind.ENGINE_ERROR, "the engine's reply has endless headers")
 
@@ -119,9 +124,8 @@ class Response:
 
         if not hand_over(None):
             return
-        if isinstance(self._stream, trio.SocketStream):
-            trio_socket: Any = self._stream.socket
-            await self._poller.pump(trio_socket._sock, hand_over)
+        if isinstance(self._stream, BareStream):
+            await self._poller.pump(self._stream.socket, hand_over)
         else:
             while hand_over(await self._receive()):
                 pass
@@ -147,62 +151,73 @@ class Response:
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._spoilt = True
             if not self._parsed.complete:
                 raise Failure(Kind.ENGINE_ERROR, "the engine's reply is not valid HTTP") from None
         if self._parsed.complete or not data:
             self.ended, self.broken = True, not self._parsed.complete
 
 
-async def _open_tcp(address: Address) -> trio.SocketStream:
-    if address.host != "127.0.0.1":
-        return await trio.open_tcp_stream(address.host, address.port)
-    # The usual case has no addresses to race, and the race is a sixth of a small request's work.
-    sock = trio.socket.socket()
-    try:
-        await sock.connect((address.host, address.port))
-        return trio.SocketStream(sock)
-    except BaseException:
-        sock.close()
-        raise
-
-
-async def _connect(address: Address) -> trio.abc.Stream:
-    try:
-        with trio.fail_after(_CONNECT_SECONDS):
-            stream = await _open_tcp(address)
-            if not address.secure:
-                return stream
-            secured = trio.SSLStream(
-                stream, engine_tls(), server_hostname=address.host, https_compatible=True
-            )
-            try:
-                await secured.do_handshake()
-            except BaseException:
-                stream.socket.close()
-                raise
-            return secured
-    except (OSError, trio.TooSlowError, trio.BrokenResourceError):
-        # The engine's address is its owner's business, so the client is not told it.
-        raise Failure(Kind.ENGINE_UNREACHABLE, "the worker cannot reach its engine") from None
-
-
 async def _send(stream: trio.abc.Stream, pieces: list[bytes | memoryview]) -> None:
     """A small request is one write. A large one is cut up, since TLS would copy it whole."""
-    for piece in [b"".join(pieces)] if sum(map(len, pieces)) <= READ_SIZE else pieces:
-        for at in range(0, len(piece), _WRITE_SIZE):
-            await stream.send_all(memoryview(piece)[at : at + _WRITE_SIZE])
+    try:
+        if sum(map(len, pieces)) <= READ_SIZE:
+            return await stream.send_all(b"".join(pieces))
+        for piece in pieces:
+            for at in range(0, len(piece), _WRITE_SIZE):
+                if at:
+                    await trio.lowlevel.checkpoint()
+                await stream.send_all(memoryview(piece)[at : at + _WRITE_SIZE])
+    except trio.BrokenResourceError:
+        pass  # it may have refused before the end
 
 
-@contextlib.asynccontextmanager
-async def post(
+class _Post:
+    """A class, since a generator would be dearer than all else here."""
+
+    def __init__(self, poller: Poller, address: Address, pieces: list[bytes | memoryview]) -> None:
+        self._poller, self._address, self._pieces = poller, address, pieces
+
+    async def __aenter__(self) -> Response:
+        if (stream := self._poller.kept.take(self._address)) is None:
+            return await self._ask(await connect(self._address))
+        try:
+            return await self._ask(stream)
+        except _NoReply:  # the engine closed it just as it was taken, or else has died
+            self._poller.kept.give_up(self._address)
+        try:
+            fresh = await connect(self._address)
+        except Failure:
+            raise _NoReply from None
+        return await self._ask(fresh)
+
+    async def _ask(self, stream: trio.abc.Stream) -> Response:
+        self._stream, self._response = stream, Response(stream, self._poller)
+        try:
+            await _send(stream, self._pieces)
+            await self._response.read_head()
+        except BaseException:
+            close(stream)
+            raise
+        self._pieces = []  # so that a long answer does not keep its prompt in memory twice
+        return self._response
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._response.reusable and self._response.status == 200:  # or it may not have read all
+            self._poller.kept.put(self._address, self._stream)
+        else:
+            close(self._stream)
+
+
+def post(
     poller: Poller,
     address: Address,
     path: str,
     headers: Mapping[str, str],
     body: bytes | list[bytes | memoryview],
     content_type: str = "application/json",
-) -> AsyncIterator[Response]:
-    """Leaving the block closes the connection, which stops the engine."""
+) -> AbstractAsyncContextManager[Response]:
+    """Leaving the block before the reply's end closes the connection, which stops the engine."""
     body = body if isinstance(body, list) else [body]
     lines = [
         f"POST {address.path}{path} HTTP/1.1",
@@ -210,16 +225,6 @@ async def post(
         f"Content-Type: {content_type}",
         f"Content-Length: {sum(map(len, body))}",
         "Accept-Encoding: identity",
-        *(f"{name}: {value}" for name, value in headers.items()),
+        *[f"{name}: {value}" for name, value in headers.items()],
     ]
-    stream = await _connect(address)
-    try:
-        with contextlib.suppress(trio.BrokenResourceError):  # it may have refused before the end
-            await _send(stream, ["\r\n".join(lines).encode() + b"\r\n\r\n", *body])
-        body = b""  # so that a long answer does not keep its prompt in memory twice
-        response = Response(stream, poller)
-        await response.read_head()
-        yield response
-    finally:
-        plain: Any = getattr(stream, "transport_stream", stream)
-        plain.socket.close()
+    return _Post(poller, address, ["\r\n".join(lines).encode() + b"\r\n\r\n", *body])
