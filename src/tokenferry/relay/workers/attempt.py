@@ -19,7 +19,10 @@ _TEMPLATE_TOKENS: Final = 256
 _CALL_TOKENS: Final = 32  # its name and the markup around it
 #: Credit admits no more batches than this, so the reader's `send_nowait` always has room.
 _CAPACITY: Final = WINDOW // OVERHEAD + 4
+#: The weight of a backlog that is written in one turn.
+_MOST_AT_ONCE: Final = 8192
 _Queued = tuple[list[Event] | Exception, int]
+_open_channel: Final = trio.open_memory_channel[_Queued]
 _UNHEALTHY: Final = (Kind.ENGINE_ERROR, Kind.ENGINE_DIED, Kind.ENGINE_UNREACHABLE, Kind.TIMEOUT)
 
 
@@ -185,8 +188,9 @@ class LocalAttempt(Attempt):
 
     def __init__(self, fleet: Fleet, worker: Worker, ticket: Ticket | None) -> None:
         super().__init__(fleet, worker, ticket)
-        self._send, self._receive = trio.open_memory_channel[_Queued](_CAPACITY)
+        self._send, self._receive = _open_channel(_CAPACITY)
         self._queued = 0
+        self._next: _Queued | None = None  # taken from the channel, and not yet passed on
         self._unflushed = 0  # the weight that the reader has added and not yet sent
         self._taking = 0  # the weight of what the task is writing
         self._shortcut: Shortcut | None = None
@@ -237,11 +241,24 @@ class LocalAttempt(Attempt):
             self._shortcut = shortcut
         try:
             with trio.move_on_at(deadline):
-                events, self._taking = await self._receive.receive()
-                self._queued -= 1
-                if isinstance(events, Exception):
-                    raise events
-                return events, self._taking if events else 0
+                return self._with_backlog(self._next or await self._receive.receive())
             return None
         finally:
             self._shortcut = None
+
+    def _with_backlog(self, first: _Queued) -> tuple[list[Event], int]:
+        """Taking one batch a turn, a task that had fallen behind would never catch up."""
+        (events, self._taking), self._next = first, None
+        self._queued -= 1
+        if isinstance(events, Exception):
+            raise events
+        weight = self._taking if events else 0
+        while self._queued and self._taking < _MOST_AT_ONCE:
+            more, cost = item = self._receive.receive_nowait()
+            if isinstance(more, Exception):
+                self._next = item
+                break
+            self._queued -= 1
+            self._taking += cost
+            events, weight = events + more, weight + (cost if more else 0)
+        return events, weight
