@@ -77,7 +77,9 @@ def spawn_worker(
 
 def await_worker(rig: Rig) -> None:
     rig.parts["worker"] = rig.processes.running["worker"].pid
-    rig.processes.wait_until("worker", lambda: b'"id"' in fetch(rig.port, "/v1/models", rig.key))
+    rig.processes.wait_until(
+        "worker", lambda: b'"id"' in fetch(rig.port, "/v1/models", rig.key, rig.tls)
+    )
 
 
 def tokenferry(rig: Rig, slots: int = MAX_SLOTS, relay_flags: tuple[object, ...] = ()) -> None:

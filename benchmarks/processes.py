@@ -2,6 +2,7 @@
 
 import os
 import signal
+import ssl
 import subprocess
 import tempfile
 import time
@@ -16,10 +17,15 @@ _START_SECONDS = 120
 _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def fetch(port: int, path: str, key: str = "") -> bytes:
+def fetch(port: int, path: str, key: str = "", tls: ssl.SSLContext | None = None) -> bytes:
     headers = {"authorization": f"Bearer {key}"} if key else {}
-    request = urllib.request.Request(f"http://127.0.0.1:{port}{path}", headers=headers)
-    with _NO_PROXY.open(request, timeout=30) as reply:
+    url = f"https://localhost:{port}" if tls else f"http://127.0.0.1:{port}"
+    request = urllib.request.Request(url + path, headers=headers)
+    opener = _NO_PROXY
+    if tls:
+        handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
+        opener = urllib.request.build_opener(*handlers)
+    with opener.open(request, timeout=30) as reply:
         return reply.read()
 
 

@@ -1,6 +1,7 @@
 """The table's rows, by name."""
 
 from benchmarks.rows import (
+    distance,
     hangup,
     holding,
     idle_workers,
@@ -20,6 +21,8 @@ ROWS = {
         streams.TLS,
         streams.HUNDRED,
         requests.ROW,
+        requests.CROWD,
+        distance.ROW,
         hangup.ROW,
         llama.ROW,
         holding.OPEN_STREAMS,

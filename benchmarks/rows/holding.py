@@ -6,6 +6,7 @@ import time
 from benchmarks.client import Reply
 from benchmarks.engine import cue
 from benchmarks.meter import Stopwatch, memory, quantiles
+from benchmarks.ours import longest_pause
 from benchmarks.rig import Rig
 from benchmarks.rows.row import (
     NONE_FAILS,
@@ -64,6 +65,7 @@ async def _hold(rig: Rig, streams: int, seconds: float) -> Figures:
         "delay p50 ms": median / 1000,
         "delay p99 ms": p99 / 1000,
         "tokens lost": sent - sum(reply.tokens for reply in client.replies),
+        **longest_pause(rig),
         **losses(client),
     }
     figures["unfinished"] += streams - len(tasks)
@@ -73,7 +75,7 @@ async def _hold(rig: Rig, streams: int, seconds: float) -> Figures:
 async def _open_streams(options: Options) -> Lines:
     for name in options.contenders("vllm-router"):
         with contender(name) as rig:
-            yield name, await _hold(rig, *options.size((5000, 3), (500, 1)))
+            yield name, await _hold(rig, *options.size((10_000, 3), (500, 1)))
 
 
 async def _rest(options: Options) -> Lines:
@@ -85,12 +87,12 @@ async def _rest(options: Options) -> Lines:
 
 
 OPEN_STREAMS = Row(
-    "streams-5000",
-    "5,000 open streams at 2 tokens/s",
+    "streams-10000",
+    "10,000 open streams at 2 tokens/s",
     _open_streams,
     ("proxy KB/stream", "worker KB/stream"),
     [
-        Target("relay memory per stream, KB", figure("proxy KB/stream"), 60),
+        Target("relay memory per stream, KB", figure("proxy KB/stream"), 45),
         Target("tokens lost", figure("tokens lost"), 0, always=True),
         NONE_FAILS,
     ],

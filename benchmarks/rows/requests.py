@@ -1,12 +1,15 @@
-"""One request at a time: what a proxy adds to its duration."""
+"""What a proxy adds to a request's duration, and how many small ones it can carry."""
 
 import time
 
 from benchmarks.client import Client, Request
 from benchmarks.engine import cue
 from benchmarks.meter import Stopwatch, quantiles
+from benchmarks.ours import OLD, longest_pause
+from benchmarks.rows.overload import requests_a_second
 from benchmarks.rows.row import (
     NONE_FAILS,
+    SHORT_PAUSES,
     US,
     Lines,
     Options,
@@ -41,14 +44,14 @@ def agent_request(client: Client, tokens: int = 1, rate: float = 0) -> Request:
 
 async def _measure(options: Options) -> Lines:
     direct: dict[str, float] = {}
-    for name in options.contenders("nginx", "vllm-router", "litellm"):
+    for name in options.contenders("nginx", "vllm-router", "litellm", OLD):
         with contender(name) as rig:
             client = await rig.warm_client()
             requests = client.request(1, cue(0)), agent_request(client)
             for kind, request in zip(_KINDS, requests, strict=True):
                 await client.call(request)
                 client.reset()
-                deadline = time.monotonic() + options.size(1.5, 0.4)
+                deadline = time.monotonic() + options.size(3, 0.4)
                 with Stopwatch(rig.parts) as watch:
                     while time.monotonic() < deadline or len(client.replies) < 10:
                         await client.call(request, 5)
@@ -62,7 +65,25 @@ async def _measure(options: Options) -> Lines:
                     **{f"{part} CPU ms": cpu * 1000 / count for part, cpu in watch.cpu.items()},
                     "requests": count,
                 }
-                yield f"{kind}: {name}", figures | losses(client)
+                yield f"{kind}: {name}", figures | longest_pause(rig) | losses(client)
+
+
+async def _crowd(options: Options) -> Lines:
+    for name in options.contenders("vllm-router", OLD):
+        with contender(name) as rig:
+            client = await rig.warm_client()
+            client.record_until = 0
+            with Stopwatch(rig.parts) as watch:
+                rate = await requests_a_second(
+                    client, client.request(1, cue(0)), options.size(4, 1)
+                )
+            figures = {"requests/s": rate, "cores busy": watch.cores_busy} | longest_pause(rig)
+            yield name, figures | losses(client)
+
+
+def _added(kind: str, other: str, limit: float) -> Target:
+    value = ratio("added ms", f"{kind}: {other}", f"{kind}: {US}")
+    return Target(f"{kind}: added time ÷ {other}'s", value, limit)
 
 
 ROW = Row(
@@ -71,15 +92,21 @@ ROW = Row(
     _measure,
     ("added ms",),
     [
-        *(
-            Target(
-                f"{kind}: added time ÷ {peer}'s",
-                ratio("added ms", f"{kind}: {peer}", f"{kind}: {US}"),
-                limit,
-            )
-            for kind in _KINDS
-            for peer, limit in (("litellm", 0.1), ("vllm-router", 5))
-        ),
+        _added("small", OLD, 0.4),
+        _added("small", "litellm", 1 / 15),
+        _added("agent", "vllm-router", 3),
+        SHORT_PAUSES,
+        NONE_FAILS,
+    ],
+)
+CROWD = Row(
+    "requests-32",
+    "Small requests from 32 clients",
+    _crowd,
+    ("requests/s",),
+    [
+        Target(f"requests a second ÷ {OLD}'s", ratio("requests/s", OLD), 2, at_least=True),
+        SHORT_PAUSES,
         NONE_FAILS,
     ],
 )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from benchmarks.client import Client
-from benchmarks.ours import tokenferry
+from benchmarks.ours import OLD, old_tokenferry, tokenferry
 from benchmarks.peers import PEERS
 from benchmarks.rig import Rig, engine_rig
 
@@ -31,7 +31,7 @@ class Options:
 
     def contenders(self, *peers: str) -> list[str]:
         """Of `peers`, those that were asked for, between a direct connection and us."""
-        return ["direct", *(name for name in peers if name in self.peers), US]
+        return ["direct", *(name for name in peers if name in (*self.peers, OLD)), US]
 
 
 class Target(NamedTuple):
@@ -81,9 +81,16 @@ def _lost(run: Run) -> float:
 NONE_FAILS = Target("failed or unfinished requests of ours", _lost, 0, always=True)
 
 
+def _longest_pause(run: Run) -> float:
+    return max(figures["collector ms"] for line, figures in run.items() if US in line)
+
+
+SHORT_PAUSES = Target("longest collector pause, ms", _longest_pause, 5, always=True)
+
+
 @contextmanager
 def contender(name: str, engine: str = "openai") -> Iterator[Rig]:
     with engine_rig(engine) as rig:
         if name != "direct":
-            (PEERS | {US: tokenferry})[name](rig)
+            (PEERS | {US: tokenferry, OLD: old_tokenferry})[name](rig)
         yield rig

@@ -50,6 +50,8 @@ _SHAPES = {
     "100,000-token answer": _long_answer,
     "10,000 messages": _long_history,
 }
+#: The most that other streams may wait, in milliseconds.
+_DELAYS = dict.fromkeys(_SHAPES, 100) | {"50 MB request": 20}
 
 
 async def _shape(name: str, shape: str, options: Options) -> Lines:
@@ -128,7 +130,9 @@ ROW = Row(
                     _growth(shape, "proxy +MB", "worker +MB", least=_LEAST_MB),
                     1.5,
                 ),
-                Target(f"{shape}: other streams' p99 delay, ms", _worst_delay(shape), 100),
+                Target(
+                    f"{shape}: other streams' p99 delay, ms", _worst_delay(shape), _DELAYS[shape]
+                ),
             )
         ),
         NONE_FAILS,

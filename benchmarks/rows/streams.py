@@ -3,10 +3,11 @@
 import asyncio
 
 from benchmarks.meter import Stopwatch, memory, quantiles
-from benchmarks.ours import await_worker, spawn_worker, start_relay
+from benchmarks.ours import OLD, await_worker, longest_pause, spawn_worker, start_relay
 from benchmarks.rig import Rig, engine_rig
 from benchmarks.rows.row import (
     NONE_FAILS,
+    SHORT_PAUSES,
     US,
     Figures,
     Lines,
@@ -26,6 +27,7 @@ _RATE = 50
 _GRACE = 10
 _COST = ("proxy µs/token", "worker µs/token")
 _BEHIND_NGINX = f"{US} behind nginx"
+_UNIX_SOCKET = f"{US} behind nginx, Unix socket"
 _TRANSLATIONS = {
     f"{US}, {client} on {engine}": (client, engine)
     for client in ("messages", "responses")
@@ -62,12 +64,13 @@ async def stream_load(
         "tokens/s": carried / watch.seconds,
         **{f"{part} MB": memory(pid) for part, pid in rig.parts.items()},
         "cores busy": watch.cores_busy,
+        **longest_pause(rig),
         **losses(client),
     }
 
 
 async def _five_hundred(options: Options) -> Lines:
-    for name in options.contenders("nginx", "vllm-router", "litellm"):
+    for name in options.contenders("nginx", "vllm-router", "litellm", OLD):
         with contender(name) as rig:
             yield name, await stream_load(rig, options)
 
@@ -87,15 +90,18 @@ async def _translated(options: Options) -> Lines:
 async def _tls(options: Options) -> Lines:
     with contender(US) as rig:
         yield US, await stream_load(rig, options)
-    with engine_rig() as rig:
-        start_relay(rig, "--trusted-proxies", "127.0.0.1")
-        with nginx(f"127.0.0.1:{rig.port}") as front:
-            spawn_worker(
-                rig, "--slots", MAX_SLOTS, url=front.url, env={"SSL_CERT_FILE": front.ca_file}
-            )
-            await_worker(rig)
-            rig.port, rig.tls, rig.parts["nginx"] = front.port, front.tls, front.pid
-            yield _BEHIND_NGINX, await stream_load(rig, options)
+    for line in (_BEHIND_NGINX, _UNIX_SOCKET):
+        with engine_rig() as rig:
+            path = rig.processes.folder / "relay.sock" if line == _UNIX_SOCKET else None
+            start_relay(rig, "--trusted-proxies", "unix" if path else "127.0.0.1", unix_socket=path)
+            with nginx(f"unix:{path}" if path else f"127.0.0.1:{rig.port}") as front:
+                rig.port, rig.tls, rig.parts["nginx"] = front.port, front.tls, front.pid
+                trust = {"SSL_CERT_FILE": front.ca_file}
+                spawn_worker(rig, "--slots", MAX_SLOTS, url=front.url, env=trust)
+                await_worker(rig)
+                figures = await stream_load(rig, options)
+                both = figures["proxy µs/token"] + figures["nginx µs/token"]
+                yield line, figures | {"proxy + nginx µs/token": both}
 
 
 FIVE_HUNDRED = Row(
@@ -104,12 +110,12 @@ FIVE_HUNDRED = Row(
     _five_hundred,
     _COST,
     [
-        Target("relay CPU per token ÷ vllm-router's", ratio("proxy µs/token", "vllm-router"), 1),
-        Target("relay CPU per token ÷ nginx's", ratio("proxy µs/token", "nginx"), 2),
-        Target(
-            "relay + worker CPU ÷ LiteLLM's", ratio("proxy + worker µs/token", "litellm"), 1 / 15
-        ),
-        Target("median token delay ÷ vllm-router's", ratio("delay p50 ms", "vllm-router"), 4),
+        Target("relay CPU per token ÷ vllm-router's", ratio("proxy µs/token", "vllm-router"), 0.8),
+        Target("with the worker's", ratio("proxy + worker µs/token", "vllm-router"), 1.5),
+        Target("median token delay ÷ vllm-router's", ratio("delay p50 ms", "vllm-router"), 3),
+        Target("p99 token delay ÷ vllm-router's", ratio("delay p99 ms", "vllm-router"), 6),
+        Target(f"median first token ÷ {OLD}'s", ratio("first token p50 ms", OLD), 1 / 5),
+        SHORT_PAUSES,
         NONE_FAILS,
     ],
 )
@@ -139,6 +145,11 @@ TLS = Row(
         Target(
             "relay + worker CPU ÷ without", ratio("proxy + worker µs/token", US, _BEHIND_NGINX), 1.2
         ),
+        Target(
+            "relay + nginx CPU, Unix socket ÷ TCP",
+            ratio("proxy + nginx µs/token", _BEHIND_NGINX, _UNIX_SOCKET),
+            0.95,
+        ),
         NONE_FAILS,
     ],
 )
@@ -148,9 +159,9 @@ HUNDRED = Row(
     _hundred,
     ("delay p99 ms",),
     [
-        Target("p99 token delay ÷ vllm-router's", ratio("delay p99 ms", "vllm-router"), 2),
-        Target("median first token ÷ vllm-router's", ratio("first token p50 ms", "vllm-router"), 2),
-        Target("median token delay ÷ nginx's", ratio("delay p50 ms", "nginx"), 3),
+        Target("relay CPU per token ÷ vllm-router's", ratio("proxy µs/token", "vllm-router"), 1.1),
+        Target("first token ÷ vllm-router's", ratio("first token p50 ms", "vllm-router"), 1.5),
+        SHORT_PAUSES,
         NONE_FAILS,
     ],
 )

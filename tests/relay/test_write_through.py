@@ -10,6 +10,7 @@ from tests.support.raw import RawClient, body_of, http_request, raw_worker
 from tests.support.stack import chat_body, text_of, until
 from tokenferry.link.frames import Cancel, Events
 from tokenferry.relay.hypercorn_patches.exchange import HttpExchange
+from tokenferry.relay.requests.handler import RequestHandler
 from tokenferry.turn.events import ArgumentsDelta, CallStart, Done, TextDelta, ThinkingDelta
 
 END = b"\r\n0\r\n\r\n"
@@ -153,3 +154,41 @@ async def test_both_paths_give_the_same_bytes(stack, monkeypatch, writes, path):
         assert {True, False} <= set(writes)
         monkeypatch.setattr(HttpExchange, "write_through", lambda self, data: None)
         assert [await play(worker, seed + 9, seed) for seed in range(8)] == through
+
+
+@pytest.mark.parametrize("path", ["/v1/chat", "/v1/messages", "/api/chat"])
+async def test_the_text_lane_changes_neither_bytes_nor_books(stack, monkeypatch, path):
+    relay, lanes, text_lane = await stack.relay(), [], RequestHandler.text_lane
+
+    async def play(worker, number, seed):
+        rng = random.Random(seed)
+        request = http_request(chat_body(stream=True, max_tokens=9999), path)
+        client, start = await begun(relay, worker, request, number)
+        [handler] = relay.core.handlers.values()
+        for _ in range(40):
+            text = rng.choice('a€"\n%') * rng.choice([2, 3, 300, 5000])
+            usual = TextDelta(text, rng.choice([1, 2]))
+            await worker.tell(start, rng.choice([usual] * 9 + [ThinkingDelta(text)]))
+        await worker.tell(start, CallStart("c", "f"), ArgumentsDelta("{}"))
+        await worker.tell(start, TextDelta("held"))
+        await until(lambda: len(handler.transcript._held) == 3)
+        books = handler.transcript.text[:], handler.transcript.tokens, relay.core.budget.held
+        await worker.tell(start, Done())
+        body = body_of(await client.read_until(END))
+        client.close()
+        await until(lambda: not relay.core.handlers)
+        assert relay.core.budget.held == 0
+        return books, re.sub(
+            r'[0-9a-f]{24}|"(created|\w+_duration)":\d+|"created_at":".*?"', "", body
+        )
+
+    def spy(handler):
+        lanes.append(text_lane(handler))
+        return lanes[-1]
+
+    async with raw_worker(relay) as worker:
+        monkeypatch.setattr(RequestHandler, "text_lane", spy)
+        quick = [await play(worker, seed + 1, seed) for seed in range(4)]
+        assert any(lane and lane.room < lane.given for lane in lanes)
+        monkeypatch.setattr(RequestHandler, "text_lane", lambda handler: None)
+        assert [await play(worker, seed + 5, seed) for seed in range(4)] == quick

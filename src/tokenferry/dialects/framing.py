@@ -39,6 +39,11 @@ class Lines:
     def feed(self, data: bytes) -> list[bytes]:
         return [line for line in self._lines(data) if line and not line.isspace()]
 
+    def lone_payload(self, data: bytes) -> bytes | None:
+        """The payload, if `data` is exactly one and `feed` would make no other use of it."""
+        whole = data.find(b"\n") == len(data) - 1 and data[:1] == b"{" and 13 not in data  # no CR
+        return data[:-1] if whole and not (self._rest or self._after_cr) else None
+
     def end(self) -> list[bytes]:
         """What the stream's last bytes held, if they lacked a terminator."""
         return self.feed(b"\n\n\n")
@@ -53,12 +58,13 @@ class ServerSentEvents(Lines):
         self._size = 0
         self._bare = False
 
-    def feed(self, data: bytes) -> list[bytes]:
-        # Nearly every read is one whole event, and this halves the cost of a token's framing.
+    def lone_payload(self, data: bytes) -> bytes | None:
         alone = data.find(b"\n") == len(data) - 2 and not (self._data or self._rest)
         if alone and data[:7] == b"data: {" and data[-3:] == b"}\n\n" and 13 not in data:  # no CR
-            self._after_cr = False
-            return [data[6:-2]]
+            return None if self._after_cr else data[6:-2]
+        return None
+
+    def feed(self, data: bytes) -> list[bytes]:
         payloads = []
         for line in self._lines(data):
             if not line:
@@ -81,6 +87,9 @@ class ServerSentEvents(Lines):
 
 
 class WholeBody(Lines):
+    def lone_payload(self, data: bytes) -> None:
+        return None
+
     def feed(self, data: bytes) -> list[bytes]:
         self._rest += data
         _check(len(self._rest) // 8)  # a full batch of embeddings is one body

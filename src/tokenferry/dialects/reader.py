@@ -16,6 +16,7 @@ from tokenferry.dialects.wire import dumps, mend_surrogates, object_arguments
 from tokenferry.turn.events import (
     ArgumentsDelta,
     CallStart,
+    Delta,
     Done,
     Event,
     Extra,
@@ -171,6 +172,23 @@ class Reader(ABC):
 
     def feed(self, data: bytes) -> None:
         self._take(self._frames.feed(data))
+
+    def lone_token(self, data: bytes) -> Delta | None:
+        """The event that `feed` would make of `data`, if that is one token and nothing else.
+
+        Nearly every read is. Nothing changes here, so after a None the caller uses `feed`.
+        """
+        payload = self._frames.lone_payload(data)
+        if payload is None or self.finished or self.calls.waiting:
+            return None
+        try:
+            return self.token_in(payload)
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            return None
+
+    def token_in(self, payload: bytes) -> Delta | None:
+        """The one event of a payload, if `read` would have no other effect."""
+        return None
 
     def end(self) -> None:
         """The engine's bytes have ended, cleanly or not."""

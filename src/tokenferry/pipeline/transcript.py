@@ -59,8 +59,7 @@ class Transcript:
     def admit(self, event: Event) -> Event | None:
         """Return the event as the client should have it, if at all. Raises for a failed attempt."""
         if type(event) is TextDelta and self._takes_text and not self._held:
-            self.text.append(event.text)
-            self.tokens += event.tokens
+            self.add_text(event)
             if self._in_call:
                 self._in_call.discard(self._choice)
             return event
@@ -111,6 +110,15 @@ class Transcript:
             self._held.append(event)
             return None
         return event
+
+    def add_text(self, event: TextDelta) -> None:
+        """All that `admit` does with text while `is_in_text` holds."""
+        self.text.append(event.text)
+        self.tokens += event.tokens
+
+    @property
+    def is_in_text(self) -> bool:
+        return self._takes_text and not (self._held or self._in_call)
 
     @property
     def holds_events(self) -> bool:

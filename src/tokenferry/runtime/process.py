@@ -10,6 +10,8 @@ import trio
 
 #: A full collection pauses for about 0.2 ms per open stream, so it runs by the clock, rarely.
 _COLLECT_SECONDS: Final = 60.0
+#: Between them only the youngest objects are looked at, once there are this many.
+_YOUNG_OBJECTS: Final = 2000
 _QUIET_STREAMS: Final = 200
 _LONGEST_WAIT: Final = 15
 
@@ -32,7 +34,7 @@ async def collect_garbage(open_streams: Callable[[], int]) -> NoReturn:
     """Take over full collections: each minute while quiet, and each quarter hour regardless."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(10_000, 5, 2**30)
+    gc.set_threshold(_YOUNG_OBJECTS, 2**30, 2**30)
     while True:
         for _ in range(_LONGEST_WAIT):
             await trio.sleep(_COLLECT_SECONDS)

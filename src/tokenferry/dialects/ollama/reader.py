@@ -15,7 +15,7 @@ from tokenferry.dialects.wire import (
     present,
     section,
 )
-from tokenferry.turn.events import Count, Usage
+from tokenferry.turn.events import Count, Delta, TextDelta, ThinkingDelta, Usage
 from tokenferry.turn.failure import Failure, Kind
 from tokenferry.turn.request import Json, Request
 
@@ -86,6 +86,15 @@ class ChatReader(Reader):
         self._count = 0
         #: A forced call arrives as JSON text; see `write_chat`.
         self._forced: list[str] | None = [] if request.tool_choice == "required" else None
+
+    def token_in(self, payload: bytes) -> Delta | None:
+        token = _decode_token(payload)
+        message = token.message
+        thinking = message.thinking if message else token.thinking
+        text = message.content if message else token.response
+        if token.done or self._forced is not None or bool(thinking) == bool(text):
+            return None
+        return TextDelta(text) if text else ThinkingDelta(thinking)
 
     def read(self, payload: bytes) -> None:
         try:

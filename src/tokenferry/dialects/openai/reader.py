@@ -13,7 +13,16 @@ from tokenferry.dialects.engine_errors import read_error
 from tokenferry.dialects.framing import WholeBody
 from tokenferry.dialects.reader import StoppingReader
 from tokenferry.dialects.wire import arguments_text, dumps, objects, section
-from tokenferry.turn.events import Choice, Count, Dropped, Reason, TextDelta, Usage
+from tokenferry.turn.events import (
+    Choice,
+    Count,
+    Delta,
+    Dropped,
+    Reason,
+    TextDelta,
+    ThinkingDelta,
+    Usage,
+)
 from tokenferry.turn.failure import Failure, Kind
 from tokenferry.turn.request import Json, Request
 
@@ -163,6 +172,14 @@ class ChatReader(StoppingReader):
         #: What the last event carries: fields of the envelope, and under `choices`, of each choice.
         self._extra: Json = {}
 
+    def token_in(self, payload: bytes) -> Delta | None:
+        [choice] = _decode_token(payload).choices
+        if choice.index != self._choice or self._scanner:
+            return None
+        if (delta := choice.delta) and delta.reasoning_content:
+            return None if delta.content else ThinkingDelta(delta.reasoning_content)
+        return TextDelta(text) if (text := delta.content if delta else choice.text) else None
+
     def read(self, payload: bytes) -> None:
         if payload == b"[DONE]":
             self._finish()
@@ -174,15 +191,10 @@ class ChatReader(StoppingReader):
             return
         if choice.index != self._choice:
             self._switch(choice.index)
-        delta = choice.delta
-        if delta and delta.reasoning_content:
+        if delta := choice.delta:
             self.say(delta.reasoning_content, delta.content)
-        elif not (text := delta.content if delta else choice.text):
-            return
-        elif self._scanner or self.calls.waiting:
-            self.emit(TextDelta(text))
         else:
-            self.events.append(TextDelta(text))
+            self.say(None, choice.text)
 
     def _read_chunk(self, chunk: _Chunk, fields: Json) -> None:
         if chunk.error:

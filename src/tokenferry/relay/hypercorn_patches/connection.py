@@ -8,7 +8,6 @@ import struct
 from collections import OrderedDict
 from contextvars import ContextVar
 from typing import Any, Final
-from urllib.parse import unquote
 
 import h11
 import trio
@@ -25,7 +24,7 @@ from hypercorn.typing import AppWrapper, ConnectionState
 
 from tokenferry.relay.addresses import address_of
 from tokenferry.relay.hypercorn_patches.plain_heads import Head, read_head
-from tokenferry.relay.hypercorn_patches.plain_request import PlainRequest
+from tokenferry.relay.hypercorn_patches.plain_request import PlainRequest, scope_for
 from tokenferry.relay.hypercorn_patches.shedding import Shedder
 from tokenferry.runtime.logs import describe, log
 from tokenferry.runtime.sockets import READ_SIZE, BareStream
@@ -37,6 +36,8 @@ _MAX_PIPELINED: Final = 2**20
 _MAX_SILENT: Final = 1024
 #: For a WebSocket's handler to read the messages that came before the close.
 _CLOSING_SECONDS: Final = 5.0
+#: Under which a scope holds its exchange.
+SCOPE_KEY: Final = "tokenferry.exchange"
 #: A request's own. It is not kept in the ASGI scope, which middleware may copy or replace.
 current_connection: Final[ContextVar["Connection"]] = ContextVar("connection")
 
@@ -136,7 +137,8 @@ class Connection(TCPServer):
             self._all.open.remove(self)
             self._all.heard_from(self)
             self._trio_socket.close()
-            # Break hypercorn's reference cycles, so that memory is freed without the collector.
+            # Break reference cycles, so that memory is freed without the collector.
+            self.__dict__.pop("_tasks", None)
             if wrapper := self.__dict__.pop("protocol", None):
                 wrapper.protocol.__dict__.clear()
 
@@ -162,9 +164,10 @@ class Connection(TCPServer):
         if self._unsent:
             self._unsent += data
             return False
-        if data and (sent := self._send_some(data)) < len(data):
-            self._unsent += memoryview(data)[sent:]
-        return not self._unsent
+        if not data or (sent := self._send_some(data)) == len(data):
+            return True
+        self._unsent += memoryview(data)[sent:]
+        return False
 
     def _send_some(self, data: bytes | bytearray) -> int:
         try:
@@ -249,13 +252,14 @@ class Connection(TCPServer):
                     self._set_idle(True)
                     continue
                 if not self.config.server_names and (head := read_head(data)):
-                    request, data = self._begin_plain(head), data[head.size :]
-                    ahead, data = request.feed(data), b""
+                    request = self._begin_plain(head)
+                    ahead, data = request.feed(data[head.size :]), b""  # or it would be held
                     ahead = await self._read_beside(request, ahead)
                     continue
             await self.protocol.handle(RawData(data))
             if isinstance(stream := getattr(self.protocol.protocol, "stream", None), WSStream):
-                return await self._read_websocket(stream)
+                await self._read_websocket(stream)
+                return
         self.abort()
 
     @property
@@ -274,23 +278,8 @@ class Connection(TCPServer):
         self._all.heard_from(self)
         self._set_idle(False)
         request = PlainRequest(self, head.body_size)
-        path, _, query = head.target.partition(b"?")
-        scope = {
-            "type": "http",
-            "http_version": "1.1",
-            "asgi": {"spec_version": "2.1", "version": "3.0"},
-            "method": head.method.decode(),
-            "scheme": "http" if self.plain else "https",
-            "path": unquote(path.decode()),
-            "raw_path": path,
-            "query_string": query,
-            "root_path": self.config.root_path,
-            "headers": head.headers,
-            "client": self._client,
-            "server": self._server,
-            "state": {},
-            "extensions": {},
-        }
+        scheme = "http" if self.plain else "https"
+        scope = scope_for(head, scheme, self.config.root_path, self._client, self._server)
         threads = trio.to_thread.run_sync, trio.from_thread.run
         self._tasks.spawn(request.run, self.app, scope, request.receive, request.send, *threads)
         return request

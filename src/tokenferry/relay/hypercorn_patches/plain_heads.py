@@ -12,9 +12,7 @@ Headers = list[tuple[bytes, bytes]]
 
 _NAME: Final = rb"[-!#$%&'*+.^_`|~0-9a-zA-Z]++"
 _LINES: Final = rb"(?:%b:[ -~]*+\r\n)*+" % _NAME
-_REQUEST: Final = re.compile(
-    rb"(POST|GET|DELETE|PATCH) (/[!-~]*+) HTTP/1\.1\r\n(%b)\r\n" % _LINES
-)
+_REQUEST: Final = re.compile(rb"(POST|GET|DELETE|PATCH) (/[!-~]*+) HTTP/1\.1\r\n(%b)\r\n" % _LINES)
 _RESPONSE_LINES: Final = re.compile(rb"(?:%b: [^\x00\n-\r]*+\r\n)*+" % _NAME)
 _LONGEST_HEAD: Final = 2**14
 _LONGEST_LENGTH: Final = 15
@@ -52,6 +50,10 @@ def read_head(data: bytes) -> Head | None:
     ):
         return Head(method, target, headers, found.end(), int(length))
     return None
+
+
+def encoded(headers: Iterable[tuple[str, str]]) -> Headers:
+    return [(name.lower().encode(), value.encode()) for name, value in headers]
 
 
 def write_head(status: int, headers: Iterable[tuple[bytes, bytes]]) -> bytes:

@@ -7,10 +7,11 @@ import functools
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any, Final, Protocol
+from urllib.parse import unquote
 
 from hypercorn.config import Config
 
-from tokenferry.relay.hypercorn_patches.plain_heads import Headers, write_head
+from tokenferry.relay.hypercorn_patches.plain_heads import Head, Headers, write_head
 from tokenferry.runtime.wakeup import Wakeup
 
 #: Pieces of a body that wait for the app. Beyond them the socket is not read.
@@ -34,6 +35,28 @@ class Carrier(Protocol):
 def _servers_headers(config: Config, second: int) -> Headers:
     """They hold the date, which is slow to write."""
     return config.response_headers("h11")
+
+
+def scope_for(
+    head: Head, scheme: str, root_path: str, client: object, server: object
+) -> dict[str, Any]:
+    path, _, query = head.target.partition(b"?")
+    return {
+        "type": "http",
+        "http_version": "1.1",
+        "asgi": {"spec_version": "2.1", "version": "3.0"},
+        "method": head.method.decode(),
+        "scheme": scheme,
+        "path": unquote(path.decode()),
+        "raw_path": path,
+        "query_string": query,
+        "root_path": root_path,
+        "headers": head.headers,
+        "client": client,
+        "server": server,
+        "state": {},
+        "extensions": {},
+    }
 
 
 class PlainRequest:

@@ -10,11 +10,11 @@ from typing import Any
 from quart import signals
 from quart.ctx import AppContext, RequestContext
 from quart.globals import _cv_app, _cv_request
+from quart.routing import QuartRule
 from quart.wrappers import Request
 from quart_trio import QuartTrio
 from quart_trio.wrappers import TrioRequest
 from werkzeug.datastructures import Headers, ImmutableHeadersMixin
-from werkzeug.routing import Rule
 
 _SIGNALS = (
     signals.request_started,
@@ -33,7 +33,7 @@ class IndexedHeaders(ImmutableHeadersMixin, Headers):  # type: ignore[misc]
         self._list = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in raw]
         self._first = dict(reversed(self._list))
 
-    def get(self, key: str, default: Any = None, type: Any = None) -> Any:
+    def get(self, key: str, default: Any = None, type: Any = None) -> Any:  # type: ignore[override]
         if (value := self._first.get(key.lower())) is None:
             return default
         return value if type is None else super().get(key, default, type)
@@ -42,7 +42,7 @@ class IndexedHeaders(ImmutableHeadersMixin, Headers):  # type: ignore[misc]
 class QuickRequest(TrioRequest):
     """It has no `body` or `form`. Routes read bodies from their exchange."""
 
-    def __init__(self, scope: Any, rule: Rule) -> None:
+    def __init__(self, scope: Any, rule: QuartRule) -> None:
         self.scope, self.url_rule, self.view_args = scope, rule, {}
         self.method, self.scheme, self.path = scope["method"], scope["scheme"], scope["path"]
         self.query_string, self.root_path = scope["query_string"], ""
@@ -61,7 +61,7 @@ class QuickQuart(QuartTrio):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         #: By path, the POST routes that have been called once in Quart's own way.
-        self.quick_rules: dict[str, Rule] = {}
+        self.quick_rules: dict[str, QuartRule] = {}
 
     def may_be_quick(self, view: object) -> bool:
         """Whether a view returns a `Response`, and needs no session, `url_for` or buffered body."""
@@ -76,7 +76,7 @@ class QuickQuart(QuartTrio):
             if request.method == "POST" and (rule := request.url_rule) and self._is_quick(rule):
                 self.quick_rules[rule.rule] = rule
 
-    def _is_quick(self, rule: Rule) -> bool:
+    def _is_quick(self, rule: QuartRule) -> bool:
         kinds = (
             self.before_request_funcs,
             self.after_request_funcs,

@@ -57,6 +57,11 @@ class Hold:
         pool.held += size
         self.size += size
 
+    def count(self, size: int) -> None:
+        """As `grow`, for a little more that is held already and so cannot be refused."""
+        self.pool.held += size
+        self.size += size
+
     def _may_crowd(self, size: int, times: int) -> bool:
         limit, own = self.pool.limit * times, self.pool.holds[self._party]
         modest = len(own) == 1 or sum(hold.size for hold in own) + size <= limit * _MODEST

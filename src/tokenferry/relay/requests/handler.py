@@ -6,6 +6,7 @@ from typing import Final
 
 import trio
 
+from tokenferry.link.credit import OVERHEAD
 from tokenferry.link.frames import Start
 from tokenferry.pipeline import attempts as flow
 from tokenferry.pipeline.operation import Billed
@@ -14,7 +15,7 @@ from tokenferry.pipeline.transcript import Transcript
 from tokenferry.relay.access.meter import Allowance
 from tokenferry.relay.access.quotas import TOKENS_PER
 from tokenferry.relay.requests.budget import Hold
-from tokenferry.relay.requests.replies import ClientReply, header_text
+from tokenferry.relay.requests.replies import KEEP_ALIVE_SECONDS, ClientReply, header_text
 from tokenferry.relay.requests.standby import LOOK_SECONDS, Standby, Started
 from tokenferry.relay.requests.waiting import SlotWait
 from tokenferry.relay.settings import MIB
@@ -22,6 +23,7 @@ from tokenferry.relay.usage.history import Progress
 from tokenferry.relay.workers.attempt import LocalAttempt
 from tokenferry.relay.workers.fleet import handle_of
 from tokenferry.relay.workers.routing import Router
+from tokenferry.relay.workers.text_lane import TextLane
 from tokenferry.scheduler import Ticket
 from tokenferry.turn.events import Done, Dropped, Event, Usage
 from tokenferry.turn.failure import Failure, Kind
@@ -323,6 +325,18 @@ class RequestHandler:
 
     def flush_nowait(self, now: float) -> bool:
         return not self._finished and self._reply.flush_nowait(now)
+
+    def text_lane(self) -> TextLane | None:
+        transcript, held = self.transcript, self._holds[-1].size
+        if self._standby or not transcript.is_in_text:
+            return None
+        tokens_left = self._token_ceiling - transcript.tokens
+        room = min(tokens_left * OVERHEAD, self._weight_ceiling - held, self._most_held - held)
+        return self._reply.text_lane(room, transcript)
+
+    def book(self, weight: int, now: float) -> None:
+        self._holds[-1].count(weight)
+        self._reply.keep_alive_at = now + KEEP_ALIVE_SECONDS
 
     def add(self, events: list[Event], weight: int) -> None:
         """The token path. The link's reader calls it, while this request's task is waiting."""

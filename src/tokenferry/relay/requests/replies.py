@@ -11,7 +11,9 @@ import trio
 
 from tokenferry.dialects.writer import RawWriter, StreamWriter
 from tokenferry.pipeline.request import ClientRequest
+from tokenferry.pipeline.transcript import Transcript
 from tokenferry.relay.hypercorn_patches.exchange import HttpExchange, SocketExchange
+from tokenferry.relay.workers.text_lane import TextLane
 from tokenferry.runtime.bodies import run_aside
 from tokenferry.turn.events import Done, Event, Opaque
 from tokenferry.turn.failure import Failure, Kind
@@ -57,6 +59,10 @@ class ClientReply(ABC):
     async def fail(self, failure: Failure) -> None:
         """Tell the client, or raise the failure if it can still be a response of its own."""
         raise failure
+
+    def text_lane(self, room: float, transcript: Transcript) -> TextLane | None:
+        """Only called when `flush_nowait` has just dealt with everything."""
+        return None
 
     def restart(self) -> None:  # noqa: B027
         """Forget what was added. Only called while not `begun`."""
@@ -226,6 +232,11 @@ class StreamedReply(_Stream):
             self._pending = b""
             self.keep_alive_at = now + KEEP_ALIVE_SECONDS
         return bool(written)
+
+    def text_lane(self, room: float, transcript: Transcript) -> TextLane | None:
+        if not self._exchange.writes_through:
+            return None
+        return TextLane(room, transcript, self._writer.write, self._exchange.write_through)
 
     async def _send(self, data: bytes) -> None:
         if not self._exchange.started:

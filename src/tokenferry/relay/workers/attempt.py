@@ -10,9 +10,10 @@ from tokenferry.link.credit import OVERHEAD, WINDOW, weight
 from tokenferry.link.frames import ProtocolError, Start
 from tokenferry.pipeline.attempts import displacement, engine_not_ready
 from tokenferry.relay.workers.fleet import Fleet, Job, Worker
+from tokenferry.relay.workers.text_lane import TextLane
 from tokenferry.scheduler import Outcome, Ticket
 from tokenferry.scheduler.engines import READING_RATIO
-from tokenferry.turn.events import DELTAS, CallStart, Done, Dropped, Event, Failed
+from tokenferry.turn.events import DELTAS, CallStart, Done, Dropped, Event, Failed, TextDelta
 from tokenferry.turn.failure import Failure, Fault, Kind
 
 _TEMPLATE_TOKENS: Final = 256
@@ -178,6 +179,12 @@ class Shortcut(Protocol):
     def flush_nowait(self, now: float) -> bool:
         """Send those. Returns False if the task has to finish that."""
 
+    def text_lane(self) -> TextLane | None:
+        """None unless more text would need nothing but to be noted, written and sent."""
+
+    def book(self, weight: int, now: float) -> None:
+        """So much has gone through a lane, the last of it at `now`."""
+
 
 class LocalAttempt(Attempt):
     """Its client is on this relay. It carries events from a link's reader to the request's task.
@@ -194,8 +201,36 @@ class LocalAttempt(Attempt):
         self._unflushed = 0  # the weight that the reader has added and not yet sent
         self._taking = 0  # the weight of what the task is writing
         self._shortcut: Shortcut | None = None
+        self._lane: TextLane | None = None
+        self._after_text = False
         #: Called when there is something to receive, for a task that waits on another attempt.
         self.on_queued: Callable[[], None] | None = None
+
+    def take(self, events: list[Event], now: float) -> None:
+        event = events[-1]
+        if (lane := self._lane) and type(event) is TextDelta and len(events) == 1:
+            tokens, size = event.tokens, len(event.text)
+            if tokens <= size and (room := lane.room - size - OVERHEAD * tokens) >= 0:
+                lane.room, self.heard = room, now
+                self.tokens += tokens
+                self._written += size
+                lane.transcript.add_text(event)
+                try:
+                    if not lane.send(lane.write(event)):
+                        self._queue([], 0)
+                except Exception as error:  # the request's trouble, not the link's
+                    self._queue(error, 0)
+                return
+        self._close_lane()
+        self._after_text = type(event) is TextDelta
+        super().take(events, now)
+
+    def _close_lane(self) -> None:
+        lane, self._lane = self._lane, None
+        if lane and self._shortcut and (spent := lane.given - lane.room):
+            self._shortcut.book(spent, self.heard)
+            self._unpaid += spent
+            self.pay(spent)
 
     def _hand_on(self, events: list[Event], cost: int) -> None:
         if self._shortcut is None or not self._open:
@@ -214,10 +249,12 @@ class LocalAttempt(Attempt):
         cost, self._unflushed = self._unflushed, 0
         if cost and self._shortcut and self._shortcut.flush_nowait(self.heard):
             self.pay(cost)
+            self._lane = self._shortcut.text_lane() if self._after_text else None
         elif cost:
             self._queue([], cost)
 
     def _queue(self, item: list[Event] | Exception, cost: int) -> None:
+        self._close_lane()
         self._shortcut = None  # or later events would overtake these
         self._queued += 1
         self._send.send_nowait((item, cost))
@@ -244,6 +281,7 @@ class LocalAttempt(Attempt):
                 return self._with_backlog(self._next or await self._receive.receive())
             return None
         finally:
+            self._close_lane()
             self._shortcut = None
 
     def _with_backlog(self, first: _Queued) -> tuple[list[Event], int]:

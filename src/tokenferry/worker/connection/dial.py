@@ -46,16 +46,17 @@ class Socket:
             await self._connection.aclose()
 
 
+def _on_bare_socket(stream: trio.abc.Stream) -> trio.abc.Stream:
+    if isinstance(stream, trio.SSLStream):
+        stream.transport_stream = _on_bare_socket(stream.transport_stream)
+    return BareStream.under(stream) if isinstance(stream, trio.SocketStream) else stream
+
+
 class _Opening(trio.abc.Stream):
     """Ends a handshake that trio-websocket would sit out: a peer that hangs up, or never stops."""
 
     def __init__(self, stream: trio.abc.Stream) -> None:
-        if isinstance(stream, trio.SocketStream):
-            stream = BareStream.under(stream)
-        elif isinstance(stream, trio.SSLStream):
-            if isinstance(stream.transport_stream, trio.SocketStream):
-                stream.transport_stream = BareStream.under(stream.transport_stream)
-        self._stream = stream
+        self._stream = _on_bare_socket(stream)
         self.allowance: int | None = _HANDSHAKE_BYTES  # None once the handshake is over
         self.received = 0
 

@@ -97,7 +97,8 @@ class KeptConnections:
 
     def put(self, address: Address, stream: trio.abc.Stream) -> None:
         if not isinstance(stream, BareStream) or address in self._unreliable:
-            return close(stream)
+            close(stream)
+            return
         until = trio.current_time() + _KEPT_SECONDS
         self._idle.setdefault(address, deque()).append((stream, until))
         self._added()

@@ -75,13 +75,12 @@ class Response:
         #: No more will come. If that is because the connection broke, `broken` is set too.
         self.ended = False
         self.broken = False
-        self._spoilt = False
 
     @property
     def reusable(self) -> bool:
         """Whether the connection could carry another request."""
         unwilling = self._parsed.closes or self._parser.get_http_version() != "1.1"
-        return self._parsed.complete and not (unwilling or self._spoilt)
+        return self._parsed.complete and not unwilling
 
     @property
     def status(self) -> int:
@@ -151,7 +150,6 @@ class Response:
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self._spoilt = True
             if not self._parsed.complete:
                 raise Failure(Kind.ENGINE_ERROR, "the engine's reply is not valid HTTP") from None
         if self._parsed.complete or not data:

@@ -150,6 +150,8 @@ class Job:
 
         def take(data: bytes) -> bool:
             freeze_watch.heard = True
+            if self._answering and (token := reader.lone_token(data)):
+                return sender.put_token(token)
             try:
                 reader.feed(data)
             finally:

@@ -2,10 +2,10 @@
 
 from collections import deque
 
-from tokenferry.link.credit import PIECE, WINDOW, divide, weight
+from tokenferry.link.credit import OVERHEAD, PIECE, WINDOW, divide, weight
 from tokenferry.link.outbox import Outbox
 from tokenferry.runtime.wakeup import Wakeup
-from tokenferry.turn.events import Done, Event, Failed
+from tokenferry.turn.events import Delta, Done, Event, Failed
 
 
 class Sender:
@@ -31,6 +31,16 @@ class Sender:
         else:
             self._held.append((event, cost))
         self.ended = type(event) is Done or type(event) is Failed
+
+    def put_token(self, token: Delta) -> bool:
+        """As `put`, in fewer steps. Returns `has_room`."""
+        cost = len(token.text) + OVERHEAD
+        if self._credit > 0 and cost <= PIECE and not (self._held or self.ended):
+            self._credit -= cost
+            self._outbox.put_event(self._stream, token, cost)
+            return True
+        self.put(token)
+        return self.has_room
 
     @property
     def has_room(self) -> bool:

@@ -116,7 +116,8 @@ async def admit(app: Quart, relay: Relay) -> Response | None:
         return None  # Quart raises its 404 or 405 next
     peer = scope["client"][0] if scope.get("client") else None
     proxies = tuple(relay.settings.trusted_proxies)
-    address = address_of(peer, source.headers.getlist("x-forwarded-for") if proxies else [], proxies)
+    forwarded = source.headers.getlist("x-forwarded-for") if proxies else []
+    address = address_of(peer, forwarded, proxies)
     who: Audience = getattr(app.view_functions[source.endpoint], "audience", "admin")
     if who == "public":
         caller = Caller(address, address, Terms())
