@@ -5,6 +5,7 @@ without a signature. The model's name is all there is to tell them apart by.
 """
 
 import re
+from collections.abc import Callable
 from typing import Final, assert_never
 
 from tokenferry.dialects.anthropic.common import NAME
@@ -228,20 +229,17 @@ def _adopt_tools(body: Json, request: Request) -> None:
             if unsafe := concerns_hosted(block, hosted):
                 request.dropped.append(f"messages.{kind}")
             return in_place and not unsafe
-        for name in ("content", "tool_changes"):
-            if isinstance(inner := block.get(name), list):
-                block[name] = list(filter(keeps, inner))
         return not kind.endswith(HOSTED_BLOCKS)
 
     def stays(message: Json) -> bool:
         if not (isinstance(content := message.get("content"), list) and content):
             return True
-        message["content"] = list(filter(keeps, content))
+        message["content"] = _sift(content, keeps)
         return bool(message["content"])
 
     body["messages"] = list(filter(stays, body["messages"]))
     if isinstance(body.get("system"), list):
-        body["system"] = list(filter(keeps, body["system"]))
+        body["system"] = _sift(body["system"], keeps)
     if request.verbatim and not (hosted or moved):
         return
     if tools:
@@ -369,3 +367,13 @@ def adopt_count(body: Json, request: Request, continuation: str) -> Json:
 
 def _counted(body: Json) -> Json:
     return {name: body[name] for name in _COUNTED if name in body}
+
+
+def _sift(blocks: list[object], keeps: Callable[[object], bool]) -> list[object]:
+    """The blocks that are kept, at any depth."""
+    for block in blocks:
+        if isinstance(block, dict) and str(block.get("type")) not in TOOL_CHANGES:
+            for name in ("content", "tool_changes"):
+                if isinstance(inner := block.get(name), list):
+                    block[name] = _sift(inner, keeps)
+    return list(filter(keeps, blocks))

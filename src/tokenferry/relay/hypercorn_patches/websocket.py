@@ -17,7 +17,7 @@ _RAISED: Final = "tokenferry.raised"
 Take = Callable[[bytes | str], None]
 
 
-class _Shortcut:
+class _BeforeQueue:
     """Stands before hypercorn's queue of a WebSocket's messages."""
 
     def __init__(
@@ -89,7 +89,7 @@ class SocketExchange(TrioASGIWebsocketConnection):
         stream, queue = (getattr(each, "__self__", None) for each in (self._send, self._receive))
         if type(stream) is WSStream and isinstance(queue, trio.MemoryReceiveChannel):
             enqueue = stream.app_put
-            stream.app_put = _Shortcut(take, queue, enqueue).put
+            stream.app_put = _BeforeQueue(take, queue, enqueue).put
             try:
                 await self._take_each(take)
             finally:
