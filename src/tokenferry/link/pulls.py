@@ -1,15 +1,63 @@
-"""Frames with which a relay has a willing worker fetch models. Their tags are 20 to 29."""
+"""Frames with which a relay has a willing worker fetch models. Their tags are 20 to 29.
+
+Each states the whole of its side's position, so one that is lost or repeated does no harm.
+"""
+
+from typing import Annotated, Final, Literal
+
+from msgspec import Meta, Struct
 
 from tokenferry.link.frame import Frame
+from tokenferry.turn.models import Name, Word
+
+MAX_WANTED: Final = 256
+MAX_GLOBS: Final = 64
+MAX_BYTES: Final = 2**50
+Bytes = Annotated[int, Meta(ge=0, le=MAX_BYTES)]
+#: By model, when it was last asked for. A new time means: try again, or look for a newer version.
+Asked = Annotated[dict[Name, float], Meta(max_length=MAX_WANTED)]
+
+
+class Holding(Struct, frozen=True, omit_defaults=True):
+    """One model on one worker."""
+
+    state: Literal["waiting", "pulling", "ready", "failed"]
+    completed: Bytes = 0
+    #: It grows during a pull, since Ollama tells the size of one layer at a time.
+    total: Bytes = 0
+    #: Why it failed. If it is ready, why it could not be brought up to date.
+    problem: Name | None = None
 
 
 class Holdings(Frame, tag=20):
-    """From the worker: what it may pull, and what it has pulled."""
+    """From a worker whose owner allows pulls: what it may pull, and what it has pulled."""
+
+    #: It stays the same when the worker restarts.
+    host: Word
+    globs: Annotated[tuple[Name, ...], Meta(max_length=MAX_GLOBS)]
+    #: False while it is paused or has no Ollama. What follows is then left out.
+    active: bool = False
+    #: What is left of its budget.
+    room: Bytes = 0
+    #: Its system's and its GPUs' together, and its GPUs' alone. Zero if that is not known.
+    memory: Bytes = 0
+    gpu_memory: Bytes = 0
+    #: The `Keep` that it is following, if it has had one.
+    keeping: Asked | None = None
+    #: By `pull_key`.
+    models: Annotated[dict[Name, Holding], Meta(max_length=4 * MAX_WANTED)] = {}
 
 
-class Pull(Frame, tag=21):
-    """From the relay: fetch a model."""
+class Keep(Frame, tag=21):
+    """From the relay: hold these models, and delete any other that you pulled."""
+
+    models: Asked
 
 
 PullsUp = Holdings
-PullsDown = Pull
+PullsDown = Keep
+
+
+def gigabytes(size: float) -> str:
+    """In the units that Ollama prints."""
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"

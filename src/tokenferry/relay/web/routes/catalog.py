@@ -120,11 +120,10 @@ async def version(context: Context) -> Response:
     return json_response({"version": ollama.VERSION})
 
 
-@routes.route("/api/<any(pull, push, create, copy, delete):action>", methods=["POST", "DELETE"])
+@routes.route("/api/<any(push, create, copy):action>", methods=["POST", "DELETE"])
 @routes.route("/api/<any(blobs):action>/<path:digest>", methods=["POST", "HEAD"])
 @audience("client")
 async def manage(context: Context, action: str, digest: str = "") -> NoReturn:
-    # `ollama run` pulls a model that it does not find, so this is the message that its user sees.
     raise Failure(
         Kind.FORBIDDEN,
         f"`{action}` is not possible through a relay: models are managed on each worker's own "

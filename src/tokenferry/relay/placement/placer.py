@@ -1,0 +1,179 @@
+"""Keeping the fleet's models as they are wanted.
+
+There is no leader. Each relay with a willing worker looks at the whole cluster, plans, stores the
+plan unless another relay has changed it meanwhile, and tells its own workers their part.
+"""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Collection, Iterable
+from typing import Final, NoReturn, Protocol
+from weakref import WeakKeyDictionary
+
+import msgspec
+import trio
+from msgspec import msgpack, structs
+
+from tokenferry.dialects.ollama.names import PullName, pull_key
+from tokenferry.link.frames import Report
+from tokenferry.link.pulls import MAX_WANTED, Holdings, Keep
+from tokenferry.relay.placement.plan import Host, Situation, plan, to_keep
+from tokenferry.relay.placement.views import WantedView, view_of
+from tokenferry.relay.store.base import Store, StoreError
+from tokenferry.relay.store.records import Wanted
+from tokenferry.relay.workers.fleet import Fleet, Worker
+from tokenferry.runtime.logs import log
+from tokenferry.runtime.wakeup import Wakeup
+from tokenferry.turn.failure import Failure, Kind
+
+#: Begins the question with which one relay asks another for its hosts.
+HOSTS_QUESTION: Final = b"hosts?"
+_PLAN_SECONDS: Final = 1.0
+#: The workers of a relay that takes longer to answer count as absent.
+_ANSWER_SECONDS: Final = 3.0
+
+
+class OtherRelays(Protocol):
+    def other_relays(self) -> Iterable[str]: ...
+
+    async def call(self, relay: str, question: bytes) -> bytes | None: ...
+
+
+class Placer:
+    def __init__(self, store: Store, fleet: Fleet, relays: OtherRelays) -> None:
+        #: Seconds until an absent worker is replaced.
+        self.grace = 0.0
+        self._store = store
+        self._fleet = fleet
+        self._relays = relays
+        self._holdings: WeakKeyDictionary[Worker, Holdings] = WeakKeyDictionary()
+        #: Not stored, so that after a restart every worker has its whole grace to return in.
+        self._absent_since: dict[str, float] = {}
+        self._changed = Wakeup()
+        fleet.on_report.append(self._note)
+
+    def _note(self, worker: Worker, report: Report) -> None:
+        if isinstance(report, Holdings):
+            self._holdings[worker] = report
+
+    async def views(self, only: str | None = None) -> list[WantedView]:
+        """Every wanted model, or the one with that id, over the whole cluster."""
+        all_wanted = await self._all()
+        situation = await self._situation(all_wanted)
+        shown = (wanted for wanted in all_wanted if only in (None, wanted.id))
+        return [view_of(plan(wanted, situation), situation) for wanted in shown]
+
+    async def find(self, name: str) -> Wanted | None:
+        return next((each for each in await self._all() if each.id == pull_key(name)), None)
+
+    async def want(self, name: PullName, replicas: int | None, key: str | None = None) -> Wanted:
+        """Asking again retries what failed, and brings the pulled copies up to date."""
+        id = pull_key(str(name))
+        while True:
+            held, now = {each.id: each for each in await self._all()}, time.time()
+            if (old := held.get(id)) is None and len(held) >= MAX_WANTED:
+                raise Failure(Kind.CONFLICT, f"{MAX_WANTED} models are wanted already; remove one")
+            base = old or Wanted(id=id, name="", replicas=1, created=now, asked=now, key=key)
+            new = structs.replace(base, name=str(name), asked=now, size=0, failed={})
+            new.replicas = replicas or base.replicas
+            new.key = key and base.key  # once the operator has asked for it, it is theirs
+            if await self._store.swap(old, new):
+                log.info("a model is wanted", model=new.name, replicas=new.replicas, key=key)
+                self._changed()
+                return new
+
+    async def remove(self, name: str) -> bool:
+        if removed := await self._store.delete(Wanted, pull_key(name)):
+            log.info("a model is no longer wanted", model=pull_key(name))
+            self._changed()
+        return removed
+
+    async def run(self) -> NoReturn:
+        while True:
+            with trio.move_on_after(_PLAN_SECONDS):
+                await self._changed.wait()
+            if self._willing():
+                with contextlib.suppress(StoreError):  # workers carry on as they were last told
+                    await self._place()
+            else:
+                self._absent_since = {}
+
+    def _willing(self) -> dict[Worker, Holdings]:
+        return {
+            worker: holdings
+            for worker, holdings in self._holdings.items()
+            if worker.trusted and holdings.active and worker.id in self._fleet.workers
+        }
+
+    async def _place(self) -> None:
+        willing = self._willing()
+        all_wanted = await self._all()
+        situation = await self._situation(all_wanted)
+        planned = []
+        for wanted in all_wanted:
+            new = plan(wanted, situation)
+            if new != wanted and not await self._store.swap(wanted, new):
+                self._changed()
+                return
+            situation.load.update(new.chosen.keys() - wanted.chosen.keys())
+            planned.append(new)
+        serving = situation.serving()
+        for worker, holdings in willing.items():
+            host = situation.hosts.get(holdings.host)
+            if host and (keep := to_keep(host, planned, serving)) != holdings.keeping:
+                worker.tell(Keep(keep))
+
+    async def _all(self) -> list[Wanted]:
+        return sorted(await self._store.all(Wanted), key=lambda wanted: wanted.id)
+
+    async def _situation(self, all_wanted: list[Wanted]) -> Situation:
+        ids = {wanted.id for wanted in all_wanted}
+        found = (await self._others_hosts(ids) if ids else []) + self._own_hosts(ids)
+        # While one relay drains, a worker has a link to two. The newer counts.
+        hosts = {host.id: host for host in sorted(found, key=lambda host: host.since)}
+        load = Counter(id for wanted in all_wanted for id in wanted.chosen)
+        situation = Situation(hosts, {}, self.grace, time.time(), load)
+        now, absent = trio.current_time(), load.keys() - situation.serving().keys()
+        self._absent_since = {id: self._absent_since.get(id, now) for id in absent}
+        situation.absent = {id: now - since for id, since in self._absent_since.items()}
+        return situation
+
+    def _own_hosts(self, ids: Collection[str]) -> list[Host]:
+        return [_host(w, self._holdings.get(w), ids) for w in self._fleet.own_workers()]
+
+    async def _others_hosts(self, ids: set[str]) -> list[Host]:
+        hosts: list[Host] = []
+
+        async def ask(relay: str) -> None:
+            with contextlib.suppress(StoreError, msgspec.DecodeError):
+                if answer := await self._relays.call(relay, HOSTS_QUESTION + msgpack.encode(ids)):
+                    hosts.extend(msgpack.decode(answer, type=list[Host]))
+
+        with trio.move_on_after(_ANSWER_SECONDS):
+            async with trio.open_nursery() as nursery:
+                for relay in self._relays.other_relays():
+                    nursery.start_soon(ask, relay)
+        return hosts
+
+    def answer_relay(self, question: bytes) -> bytes:
+        try:
+            ids = msgpack.decode(question.removeprefix(HOSTS_QUESTION), type=set[str])
+        except msgspec.DecodeError:
+            return b""
+        return msgpack.encode(self._own_hosts(ids))
+
+
+def _host(worker: Worker, holdings: Holdings | None, ids: Collection[str]) -> Host:
+    sizes = {pull_key(model.name): model.size for offer in worker.offers for model in offer.models}
+    return Host(
+        # An untrusted worker must not be able to pass for a trusted one.
+        id=holdings.host if holdings and worker.trusted else worker.id,
+        worker_id=worker.id,
+        name=worker.name,
+        since=worker.since,
+        trusted=worker.trusted,
+        serving=bool(worker.offers) and not worker.drained and (not holdings or holdings.active),
+        offered={key: size for key, size in sizes.items() if key in ids},
+        holdings=holdings,
+    )
