@@ -15,7 +15,7 @@ MAX_GLOBS: Final = 64
 MAX_BYTES: Final = 2**50
 Bytes = Annotated[int, Meta(ge=0, le=MAX_BYTES)]
 #: By model, when it was last asked for. A new time means: try again, or look for a newer version.
-Asked = Annotated[dict[Name, float], Meta(max_length=MAX_WANTED)]
+Asked = Annotated[dict[Name, Annotated[float, Meta(ge=0, le=2**40)]], Meta(max_length=MAX_WANTED)]
 
 
 class Holding(Struct, frozen=True, omit_defaults=True):
@@ -39,7 +39,7 @@ class Holdings(Frame, tag=20):
     active: bool = False
     #: What is left of its budget.
     room: Bytes = 0
-    #: Its system's and its GPUs' together, and its GPUs' alone. Zero if that is not known.
+    #: The larger of its system's and its GPUs', and its GPUs' alone. Zero if that is not known.
     memory: Bytes = 0
     gpu_memory: Bytes = 0
     #: The `Keep` that it is following, if it has had one.

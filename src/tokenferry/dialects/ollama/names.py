@@ -1,7 +1,7 @@
 """The names of models that may be pulled, read as Ollama reads them, and the globs that allow them.
 
-Ollama takes `qwen3`, `Qwen3:latest` and `registry.ollama.ai/library/qwen3` for one model, so whoever
-guards a model must too.
+Ollama takes `qwen3`, `Qwen3:latest` and `registry.ollama.ai/library/qwen3` for one model, so
+whoever guards a model must too.
 """
 
 import functools
@@ -9,7 +9,7 @@ import re
 from fnmatch import fnmatchcase
 from typing import Final, NamedTuple
 
-from tokenferry.turn.failure import invalid
+from tokenferry.turn.failure import Failure, invalid
 from tokenferry.turn.models import matches
 
 _DEFAULT_HOST: Final = "registry.ollama.ai"
@@ -62,7 +62,7 @@ def pullable(text: str, field: str = "model") -> PullName:
     return name
 
 
-def split_glob(glob: str) -> tuple[str, str, str]:
+def _split_glob(glob: str) -> tuple[str, str, str]:
     """Its host, which is no pattern, and its patterns for the namespace and the rest."""
     parts = glob.strip().lower().removeprefix("https://").split("/")
     has_host = len(parts) > 2 or (len(parts) == 2 and re.search(r"[.:]|^localhost$", parts[0]))
@@ -73,16 +73,21 @@ def split_glob(glob: str) -> tuple[str, str, str]:
 
 
 def is_sound_glob(glob: str) -> bool:
-    host, namespace, rest = split_glob(glob)
+    host, namespace, rest = _split_glob(glob)
     return bool(re.fullmatch(r"\w[\w.:-]*", host) and namespace and rest and "/" not in rest)
 
 
 @functools.lru_cache(4096)
-def is_allowed(key: str, globs: tuple[str, ...]) -> bool:
-    name = _parse(key)
-    return name is not None and any(
-        name.host == host
-        and fnmatchcase(name.namespace, namespace)
+def refusal(text: str, globs: tuple[str, ...]) -> str | None:
+    """Why a worker with these globs would not pull a model."""
+    try:
+        name = pullable(text)
+    except Failure as failure:
+        return failure.message
+    allowed = any(
+        name.host.lower() == host
+        and fnmatchcase(name.namespace.lower(), namespace)
         and matches(f"{name.model}:{name.tag}", [rest])
-        for host, namespace, rest in map(split_glob, globs)
+        for host, namespace, rest in map(_split_glob, globs)
     )
+    return None if allowed else "--allow-pull does not match this name"

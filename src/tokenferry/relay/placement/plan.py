@@ -6,7 +6,7 @@ from typing import Final
 
 from msgspec import Struct, structs
 
-from tokenferry.dialects.ollama.names import is_allowed
+from tokenferry.dialects.ollama.names import refusal
 from tokenferry.link.pulls import Holding, Holdings, gigabytes
 from tokenferry.relay.store.records import FailedPull, Replica, Wanted
 
@@ -48,8 +48,8 @@ class Host(Struct):
             return "started without --allow-pull"
         if not self.trusted:
             return "not trusted"
-        if not is_allowed(wanted.id, holdings.globs):
-            return "--allow-pull does not match this name"
+        if refused := refusal(wanted.id, holdings.globs):
+            return refused
         if not (self.serving and holdings.active):
             return "paused, drained or without Ollama"
         if self.id in wanted.failed:

@@ -12,6 +12,7 @@ from tokenferry.dialects import ollama
 from tokenferry.dialects.dialect import Dialect
 from tokenferry.dialects.editors.infill import FILLS
 from tokenferry.dialects.engine_errors import read_error_body
+from tokenferry.dialects.ollama import names
 from tokenferry.dialects.ollama.reader import ChatReader
 from tokenferry.dialects.ollama.request import write_chat, write_generate
 from tokenferry.dialects.wire import section
@@ -107,12 +108,7 @@ class Ollama(Engine):
         loaded = {entry.name: entry for entry in (running.models or () if running else ())}
         self._contexts |= {n: e.context_length for n, e in loaded.items() if e.context_length}
         self._note_evictions(set(loaded))
-        # A cloud model spends its owner's account, so it is shared only when asked for.
-        entries = [
-            entry
-            for entry in tags.models or ()
-            if self.shares(entry.name) and (self.settings.models or not entry.remote_host)
-        ]
+        entries = list(filter(self._offers, tags.models or ()))
         self._shown = {(e.name, e.digest): await self._show(e) for e in entries}
         self._learn_default_context()
         parallel = _number_in("OLLAMA_NUM_PARALLEL") or 1
@@ -120,6 +116,15 @@ class Ollama(Engine):
             self._model(e, parallel, loaded=running is None or e.name in loaded) for e in entries
         ]
         return Discovery(parallel, models)
+
+    def _offers(self, entry: asking.Tag) -> bool:
+        """A cloud model spends its owner's account, so it is shared only when asked for.
+
+        A registry can serve one under any name, so never under a name that a relay may pull.
+        """
+        globs = tuple(self.settings.allow_pull)
+        chosen = self.settings.models and names.refusal(entry.name, globs)
+        return self.shares(entry.name) and bool(chosen or not entry.remote_host)
 
     def _is_from(self, release: tuple[int, ...]) -> bool:
         return self._version is None or self._version >= release

@@ -61,7 +61,7 @@ def _permitted(context: Context, action: str, body: Json) -> PullName:
     if not caller.terms.may_pull:
         # `ollama run` pulls a model that it does not find, so this is what its user sees.
         message = (
-            f"`{action}` needs a key that the relay's operator has given --may-pull; "
+            f"`{action}` is not possible without a key that the operator has given --may-pull; "
             f"{context.relay.router.available(caller)}"
         )
         raise Failure(Kind.FORBIDDEN, message)
