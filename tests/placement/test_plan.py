@@ -5,7 +5,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenferry.link.pulls import Holding, Holdings
+from tokenferry.link.pulls import NO_SUCH_MODEL, Holding, Holdings
 from tokenferry.relay.placement.plan import RETRY_SECONDS, Host, Situation, plan, to_keep
 from tokenferry.relay.placement.views import view_of
 from tokenferry.relay.store.records import Replica, Wanted
@@ -73,6 +73,19 @@ def test_a_failed_worker_is_passed_over_for_a_while():
     failed = plan(wanted(1, "a", ready=False), among(full))
     assert chosen(failed, among(host("a"), now=RETRY_SECONDS - 1)) == ""
     assert chosen(failed, among(host("a"), now=RETRY_SECONDS)) == "a"
+
+
+def test_a_misspelt_name_is_not_tried_on_the_whole_fleet():
+    def after_three(problem):
+        failing = (host(id, answer=Holding("failed", problem=problem)) for id in "abc")
+        return chosen(wanted(3, "abc", ready=False), among(*failing, host("d")))
+
+    assert (after_three(NO_SUCH_MODEL), after_three("the disk is full")) == ("", "d")
+
+
+def test_a_pull_resumes_where_its_pieces_are():
+    begun = host("b", room=5, answer=Holding("waiting", 6 * GB))
+    assert chosen(wanted(size=10), among(host("a"), begun)) == "b"
 
 
 def test_an_absent_worker_is_awaited_and_keeps_a_place_that_nobody_can_take():

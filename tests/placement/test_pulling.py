@@ -46,7 +46,9 @@ async def test_failures_are_named_and_adding_again_retries(lab, capsys):
 
     late = f"{lab.registry.host}/lab/late:latest"
     assert await problem(late) == "the registry has no such model"
+    lab.registry.flowing.clear()
     too_big = await problem(lab.publish("big", 6 * MB))
+    lab.registry.flowing.set()
     assert too_big == "it takes 6 MB, and 5 MB is left of --pull-budget-gb"
     hidden = lab.registry.publish("far", remote_host="https://127.0.0.1:1", remote_model="far")
     assert await problem(hidden) == "it is a cloud model"
@@ -81,7 +83,7 @@ async def test_only_pulled_copies_are_updated_or_deleted(lab):
     await machine.owner("pull", model=own)
     for name in pulled, taken:
         await operator.add(name)
-    await machine.owner("copy", source=own, destination=taken)
+    await machine.owner("pull", model=taken)
     before = machine.tags()
 
     for name in "own", "pulled", "taken":
@@ -142,8 +144,8 @@ async def test_the_worker_refuses_what_its_owner_did_not_allow_whatever_the_rela
 
 async def test_a_pause_stops_a_pull_and_its_pieces_count_against_the_budget(lab):
     relay, operator = await lab.relay()
-    machine = await lab.machine(relay, pull_budget_gb=0.005)
-    big, small = lab.publish("big", 4 * MB), lab.publish("small", 4 * MB)
+    machine = await lab.machine(relay, pull_budget_gb=0.0075)
+    big, bigger = lab.publish("big", 4 * MB), lab.publish("bigger", 6 * MB)
     lab.registry.flowing.clear()
     await operator("POST", "models", {"name": big})
     await operator.sees(big, lambda view: view["holders"][0]["completed"] == 2 * MB)
@@ -152,8 +154,8 @@ async def test_a_pause_stops_a_pull_and_its_pieces_count_against_the_budget(lab)
     await operator("DELETE", f"models/{big}")
     await until(lambda: machine.worker.core._puller._download is None)
     machine.worker.core.set_paused(False)
-    await operator("POST", "models", {"name": small})
-    await operator.sees(small, lambda view: "3 MB is left" in (view["short"] or ""))
+    await operator("POST", "models", {"name": bigger})
+    await operator.sees(bigger, lambda view: "5.5 MB is left" in (view["short"] or ""))
     lab.registry.flowing.set()
     assert states(await operator.add(big)) == {"a": "ready"}
     await machine.holds(big)
@@ -199,3 +201,14 @@ async def test_a_cluster_places_each_copy_once(lab, valkey):
     await eventually(lambda: in_thread(lambda: sum(len(m.tags()) for m in machines)), (1).__eq__)
     view = await operator.add(name, replicas=4)
     assert (view["ready"], view["short"]) == (3, "It lacks 1 worker: no other is connected.")
+
+
+async def test_a_cloud_model_is_never_shared_under_a_name_that_a_relay_may_pull(lab):
+    relay, _ = await lab.relay()
+    machine, remote = await lab.machine(None), {"remote_host": "https://127.0.0.1:1"}
+    names = [lab.registry.publish(name, remote_model="x", **remote) for name in ("open", "own")]
+    for name in names:
+        await machine.owner("pull", model=name)
+    await lab.start_worker(relay, machine, models=["*"], allow_pull=names[:1])
+    [worker] = relay.core.fleet.workers.values()
+    assert [model.name for model in worker.offers[0].models] == names[1:]

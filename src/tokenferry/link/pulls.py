@@ -13,6 +13,8 @@ from tokenferry.turn.models import Name, Word
 MAX_WANTED: Final = 256
 MAX_GLOBS: Final = 64
 MAX_BYTES: Final = 2**50
+#: The one problem that a relay acts on, since every worker would meet it.
+NO_SUCH_MODEL: Final = "the registry has no such model"
 Bytes = Annotated[int, Meta(ge=0, le=MAX_BYTES)]
 #: By model, when it was last asked for. A new time means: try again, or look for a newer version.
 Asked = Annotated[dict[Name, Annotated[float, Meta(ge=0, le=2**40)]], Meta(max_length=MAX_WANTED)]

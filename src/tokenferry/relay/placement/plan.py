@@ -7,13 +7,15 @@ from typing import Final
 from msgspec import Struct, structs
 
 from tokenferry.dialects.ollama.names import refusal
-from tokenferry.link.pulls import Holding, Holdings, gigabytes
+from tokenferry.link.pulls import NO_SUCH_MODEL, Holding, Holdings, gigabytes
 from tokenferry.relay.store.records import FailedPull, Replica, Wanted
 
 #: After this, a worker whose pull failed may be chosen again.
 RETRY_SECONDS: Final = 600.0
 #: A worker that leaves during its pull has little to come back with, so it is not awaited long.
 _UNFINISHED_GRACE: Final = 30.0
+#: A misspelt name is tried on this many workers, not on the whole fleet.
+_MOST_NOT_FOUND: Final = 3
 
 
 class Host(Struct):
@@ -33,8 +35,12 @@ class Host(Struct):
     holdings: Holdings | None = None
 
     def has(self, wanted: Wanted) -> bool:
-        holding = self.holdings and self.holdings.models.get(wanted.id)
-        return wanted.id in self.offered or bool(holding and holding.state == "ready")
+        state = self.holding(wanted).state
+        return state == "ready" or (wanted.id in self.offered and state != "failed")
+
+    def holding(self, wanted: Wanted) -> Holding:
+        """The bytes of one that is waiting are left from an unfinished pull."""
+        return (self.holdings and self.holdings.models.get(wanted.id)) or Holding("waiting")
 
     def answer_to(self, wanted: Wanted) -> Holding | None:
         """What it has made of the latest request for the model, if it has heard that."""
@@ -58,8 +64,7 @@ class Host(Struct):
             return None
         if 0 < holdings.memory < wanted.size:
             return f"less memory than its {gigabytes(wanted.size)}"
-        begun = holdings.models.get(wanted.id)
-        if holdings.room + (begun.completed if begun else 0) < max(wanted.size, 1):
+        if holdings.room + self.holding(wanted).completed < max(wanted.size, 1):
             return "too little is left of --pull-budget-gb"
         return None
 
@@ -104,7 +109,8 @@ def plan(wanted: Wanted, situation: Situation) -> Wanted:
     }
     order = sorted(kept) + [id for id, each in absent.items() if situation.awaits(id, each)]
     order += sorted(host.id for host in others)
-    if len(order) < wanted.replicas:
+    not_found = sum(each.problem == NO_SUCH_MODEL for each in wanted.failed.values())
+    if len(order) < wanted.replicas and not_found < _MOST_NOT_FOUND:
         able = (host for host in serving.values() if not host.obstacle(wanted))
         order += [host.id for host in sorted(able, key=lambda h: _rank(h, wanted, situation))]
     places = list(dict.fromkeys([*order, *absent]))[: wanted.replicas]
@@ -130,8 +136,9 @@ def _rank(host: Host, wanted: Wanted, situation: Situation) -> tuple[object, ...
     """Lowest is best. A pull moves only if the model turns out to fit just another's GPUs."""
     assert host.holdings
     gpu, room = host.holdings.gpu_memory, host.holdings.room
-    fits, begun = gpu > wanted.size, host.id in wanted.chosen
-    return not fits, not begun, situation.load[host.id], -gpu, -room, host.id
+    fits, chosen = gpu > wanted.size, host.id in wanted.chosen
+    fetched = host.holding(wanted).completed
+    return not fits, not chosen, -fetched, situation.load[host.id], -gpu, -room, host.id
 
 
 def to_keep(host: Host, all_wanted: list[Wanted], serving: Mapping[str, Host]) -> dict[str, float]:

@@ -4,7 +4,7 @@ from typing import Final, NamedTuple
 
 import trio
 
-from tokenferry.link.pulls import MAX_BYTES, Holding, gigabytes
+from tokenferry.link.pulls import MAX_BYTES, NO_SUCH_MODEL, Holding, gigabytes
 from tokenferry.worker.pulls.library import PullLine
 
 #: Ollama retries a stalled download for ever.
@@ -12,7 +12,7 @@ _STALL_SECONDS: Final = 600.0
 #: By words in Ollama's error, what the relay is told. The error itself may hold the host's paths.
 _CAUSES: Final = {
     ("no space left", "not enough space", "quota exceeded"): "the disk is full",
-    ("manifest: file does not exist",): "the registry has no such model",
+    ("manifest: file does not exist",): NO_SUCH_MODEL,
     ("newer version", "requires ollama"): "the model needs a newer Ollama",
     ("digest mismatch",): "the download was damaged",
     ("x509", "tls:", "https client"): "the registry has no certificate that Ollama trusts",
@@ -45,9 +45,9 @@ class Space(NamedTuple):
 
 
 class Download:
-    def __init__(self, name: str, space: Space, old_digest: str | None, old_size: int) -> None:
+    def __init__(self, name: str, space: Space, old_stamp: str | None, old_size: int) -> None:
         """The old copy, if this is an update, stays on the disk until the new one is whole."""
-        self.name, self.space, self.old_digest, self._old_size = name, space, old_digest, old_size
+        self.name, self.space, self.old_stamp, self._old_size = name, space, old_stamp, old_size
         self.scope = trio.CancelScope()
         self.succeeded = False
         self.problem: str | None = None
@@ -88,15 +88,15 @@ class Download:
         self.finishing |= line.status.startswith(("verifying", "writing", "success"))
         self.succeeded |= line.status == "success"
 
-    def watch(self, digest: str | None) -> None:
-        """`digest` is what Ollama now lists under this name."""
+    def watch(self, stamp: str | None) -> None:
+        """`stamp` is that of what Ollama now lists under this name."""
         if self.finishing:
             return
         if self.contested:  # a look later, so it was not this pull, with its last lines unread
             self.stop()
         elif trio.current_time() - self._moved > _STALL_SECONDS:
             self.stop("the download stalled")
-        self.contested |= digest != self.old_digest
+        self.contested |= stamp != self.old_stamp
 
     def stop(self, problem: str | None = None) -> None:
         if not (self.finishing or self.scope.cancel_called):

@@ -20,8 +20,8 @@ _LEFTOVER_SECONDS: Final = 86400
 
 
 class Pulled(Struct):
-    #: A model of this name with another digest has been replaced by the owner, and is theirs.
-    digest: str
+    #: A model of this name with another stamp has been replaced by the owner, and is theirs.
+    stamp: str
     size: int
     #: The request that it answers, as in `Keep`.
     asked: float

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from datetime import datetime
 from typing import Final
 
 import httpx2
@@ -20,8 +21,17 @@ from tokenferry.worker.engines.ollama import Ollama
 _DELETE_SECONDS: Final = 30.0
 
 
+class Stored(Tag):
+    modified_at: datetime | None = None
+
+    @property
+    def stamp(self) -> str:
+        """It changes whenever anyone pulls or makes a model of this name, even the same one."""
+        return f"{self.digest} {self.modified_at and self.modified_at.timestamp()}"
+
+
 class _Listed(Struct):
-    models: list[Tag] | None
+    models: list[Stored] | None
 
 
 class PullLine(Struct):
@@ -41,7 +51,7 @@ class Library:
         self._endpoint = Endpoint(client, monitor.address, headers)
         self.shares = Ollama(self._endpoint, monitor.settings).shares
 
-    async def tags(self) -> dict[str, Tag]:
+    async def tags(self) -> dict[str, Stored]:
         """By `pull_key`. Raises `Unreachable`."""
         if (listed := await self._endpoint.ask("/api/tags", _Listed)) is None:
             raise Unreachable("it does not list its models")

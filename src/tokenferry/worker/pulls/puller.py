@@ -10,7 +10,6 @@ import trio
 from tokenferry.dialects.ollama.names import is_sound_glob, pull_key, pullable, refusal
 from tokenferry.link.frames import EngineOffer, Notice, Report
 from tokenferry.link.pulls import MAX_GLOBS, MAX_WANTED, Holding, Holdings, Keep, gigabytes
-from tokenferry.pipeline.ollama import Tag
 from tokenferry.runtime.addresses import is_loopback
 from tokenferry.runtime.settings import UsageError
 from tokenferry.runtime.wakeup import Wakeup
@@ -20,7 +19,7 @@ from tokenferry.worker.gpus import find_gpus
 from tokenferry.worker.notices import say
 from tokenferry.worker.pulls.download import Download, Space
 from tokenferry.worker.pulls.ledger import Ledger, LedgerFile, Pulled
-from tokenferry.worker.pulls.library import Library
+from tokenferry.worker.pulls.library import Library, Stored
 from tokenferry.worker.settings import SharingSettings
 
 #: Between looks at Ollama, and so between reports. The gap holds whatever the relay sends.
@@ -132,13 +131,13 @@ class Puller:
         wanted = {pull_key(name): (name, asked) for name, asked in (keep or {}).items()}
         pulling = pull_key(self._download.name) if self._download else None
         if self._download and pulling:
-            self._download.watch(tags[pulling].digest if pulling in tags else None)
+            self._download.watch(tags[pulling].stamp if pulling in tags else None)
             if pulling not in wanted:
                 self._download.stop()
         for key, pulled in list(self._ledger.models.items()):
             if key == pulling:
                 continue
-            if key not in tags or tags[key].digest != pulled.digest:
+            if key not in tags or tags[key].stamp != pulled.stamp:
                 del self._ledger.models[key]
             elif pulled.unfit or (keep is not None and key not in wanted):
                 await self._delete(library, key, tags)
@@ -153,13 +152,13 @@ class Puller:
         memory = (self._memory, self._gpu_memory) if _is_beside(library) else (0, 0)
         return Holdings(self._ledger.host, library.globs, True, room, *memory, keep, models)
 
-    async def _delete(self, library: Library, key: str, tags: dict[str, Tag]) -> None:
+    async def _delete(self, library: Library, key: str, tags: dict[str, Stored]) -> None:
         if await library.delete(tags[key].name):
             del self._ledger.models[key]
             say(f"Deleted {tags.pop(key).name}, which was pulled for the relay.")
             library.monitor.look_again()
 
-    def _hold(self, library: Library, name: str, asked: float, tag: Tag | None) -> Holding:
+    def _hold(self, library: Library, name: str, asked: float, tag: Stored | None) -> Holding:
         """Say how a wanted model stands, and start its pull if that is due."""
         key = pull_key(name)
         pulled = self._ledger.models.get(key)
@@ -177,7 +176,7 @@ class Puller:
             return Holding("failed", problem=refused)
         if self._download is None:
             space = Space(self._budget - self._ledger.used(key), self._memory * _is_beside(library))
-            old = (tag.digest, tag.size) if tag else (None, 0)
+            old = (tag.stamp, tag.size) if tag else (None, 0)
             self._download = Download(str(pullable(name)), space, *old)
             self._ledger.engine = library.monitor.address.url
             self._nursery.start_soon(self._pull, library, self._download, asked)
@@ -212,12 +211,12 @@ class Puller:
         with trio.move_on_after(_LAST_LOOK_SECONDS, shield=True), contextlib.suppress(Unreachable):
             await trio.sleep(0 if download.succeeded or download.error else _SETTLE_SECONDS)
             tag = (await library.tags()).get(key)
-        changed = tag and tag.digest != download.old_digest and not download.contested
+        changed = tag and tag.stamp != download.old_stamp and not download.contested
         if tag and (download.succeeded or changed):
             download.succeeded = True
             unfit = _CLOUD if tag.remote_host else download.space.objection(tag.size, 0)
             download.problem = unfit
-            self._ledger.models[key] = Pulled(tag.digest, tag.size, asked, unfit=bool(unfit))
+            self._ledger.models[key] = Pulled(tag.stamp, tag.size, asked, unfit=bool(unfit))
             self._ledger.leftovers.pop(key, None)
         else:
             self._ledger.note_leftover(key, download.fetched)

@@ -120,10 +120,11 @@ async def version(context: Context) -> Response:
     return json_response({"version": ollama.VERSION})
 
 
-@routes.route("/api/<any(push, create, copy):action>", methods=["POST", "DELETE"])
+@routes.route("/api/<any(pull, push, create, copy, delete):action>", methods=["POST", "DELETE"])
 @routes.route("/api/<any(blobs):action>/<path:digest>", methods=["POST", "HEAD"])
 @audience("client")
 async def manage(context: Context, action: str, digest: str = "") -> NoReturn:
+    """`POST /api/pull` and `DELETE /api/delete` never come here: `placement.py` has them."""
     raise Failure(
         Kind.FORBIDDEN,
         f"`{action}` is not possible through a relay: models are managed on each worker's own "
