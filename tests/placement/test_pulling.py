@@ -203,12 +203,12 @@ async def test_a_cluster_places_each_copy_once(lab, valkey):
     assert (view["ready"], view["short"]) == (3, "It lacks 1 worker: no other is connected.")
 
 
-async def test_a_cloud_model_is_never_shared_under_a_name_that_a_relay_may_pull(lab):
+async def test_a_cloud_model_that_ollama_refuses_does_not_cost_it_the_others(lab):
     relay, _ = await lab.relay()
-    machine, remote = await lab.machine(None), {"remote_host": "https://127.0.0.1:1"}
-    names = [lab.registry.publish(name, remote_model="x", **remote) for name in ("open", "own")]
-    for name in names:
+    machine = await lab.machine(None)
+    far = lab.registry.publish("far", remote_host="https://127.0.0.1:1", remote_model="far")
+    for name in far, (near := lab.publish("near")):
         await machine.owner("pull", model=name)
-    await lab.start_worker(relay, machine, models=["*"], allow_pull=names[:1])
-    [worker] = relay.core.fleet.workers.values()
-    assert [model.name for model in worker.offers[0].models] == names[1:]
+    await lab.stack.worker(relay, machine, models=["*"])
+    listed = (await relay.http.get("/api/tags")).json()["models"]
+    assert [model["name"] for model in listed] == [near]

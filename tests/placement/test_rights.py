@@ -8,8 +8,10 @@ import pytest
 from tests.placement.kit import Operator, states
 from tests.support.keys import bearer, new_key
 from tests.support.stack import until
+from tokenferry.pipeline.ollama import Tag
 from tokenferry.runtime.settings import UsageError
 from tokenferry.worker.core import Worker
+from tokenferry.worker.engines.ollama import Ollama
 from tokenferry.worker.pulls.ledger import LedgerFile
 from tokenferry.worker.settings import ListedEngine, WorkerSettings
 
@@ -110,3 +112,9 @@ def test_the_pull_file_is_one_workers_and_is_never_guessed_at(tmp_path):
     path.write_text("{")
     with pytest.raises(UsageError, match="is damaged"):
         LedgerFile(str(path)).open().__enter__()
+
+
+def test_a_cloud_model_is_never_shared_under_a_name_that_a_relay_may_pull():
+    engine = Ollama(None, WorkerSettings(models=["*"], allow_pull=["m:*"]))
+    names = ["m:1", "m:cloud", "other"]
+    assert [n for n in names if engine._offers(Tag(n, remote_host="https://h"))] == names[1:]

@@ -24,7 +24,7 @@ from tokenferry.turn.measure import measure
 from tokenferry.turn.models import Model
 from tokenferry.turn.request import File, Json, Message, Request
 from tokenferry.worker.engines.base import PROBE_SECONDS, Discovery, Engine, word
-from tokenferry.worker.engines.endpoint import Endpoint
+from tokenferry.worker.engines.endpoint import Endpoint, KeyRefused
 from tokenferry.worker.gpus import find_gpus
 from tokenferry.worker.settings import EngineSettings
 
@@ -109,7 +109,8 @@ class Ollama(Engine):
         self._contexts |= {n: e.context_length for n, e in loaded.items() if e.context_length}
         self._note_evictions(set(loaded))
         entries = list(filter(self._offers, tags.models or ()))
-        self._shown = {(e.name, e.digest): await self._show(e) for e in entries}
+        self._shown = {(e.name, e.digest): s for e in entries if (s := await self._show(e))}
+        entries = [entry for entry in entries if (entry.name, entry.digest) in self._shown]
         self._learn_default_context()
         parallel = _number_in("OLLAMA_NUM_PARALLEL") or 1
         models = [
@@ -129,9 +130,15 @@ class Ollama(Engine):
     def _is_from(self, release: tuple[int, ...]) -> bool:
         return self._version is None or self._version >= release
 
-    async def _show(self, entry: asking.Tag) -> _Shown:
+    async def _show(self, entry: asking.Tag) -> _Shown | None:
+        """None for a cloud model that Ollama refuses, as it does with its cloud turned off."""
         shown = self._shown.get((entry.name, entry.digest))
-        shown = shown or await self.endpoint.ask("/api/show", _Shown, {"model": entry.name})
+        try:
+            shown = shown or await self.endpoint.ask("/api/show", _Shown, {"model": entry.name})
+        except KeyRefused:
+            if entry.remote_host:
+                return None
+            raise
         return shown or _Shown()
 
     async def _guess_default_context(self) -> int:
