@@ -21,6 +21,7 @@ app.command("tokenferry.cli.worker:pause", name="pause", help="Take this machine
 app.command("tokenferry.cli.worker:resume", name="resume", help="Share it again.")
 app.command("tokenferry.cli.batch:batch", name="batch", help="Run a file of requests when idle.")
 app.command("tokenferry.cli.keys:keys", name="key", help="Manage the relay's keys.")
+app.command("tokenferry.cli.model:models", name="model", help="Say what the fleet should hold.")
 app.command("tokenferry.cli.invite:invite", name="invite", help="Make a link for volunteers.")
 app.command("tokenferry.cli.usage:usage", name="usage", help="Report what was used.")
 app.command("tokenferry.cli.status:status", name="status", help="Show a running relay's state.")

@@ -11,6 +11,7 @@ from tokenferry.relay.admin.overview import Overview, look, merge
 from tokenferry.relay.batches.service import BatchService
 from tokenferry.relay.cluster.base import Backend, LocalParts
 from tokenferry.relay.hypercorn_patches.connection import Connections
+from tokenferry.relay.placement.placer import HOSTS_QUESTION, Placer
 from tokenferry.relay.requests.registry import RequestRegistry
 from tokenferry.relay.responses.keeper import ResponseKeeper
 from tokenferry.relay.responses.sockets import ResponseSockets
@@ -56,6 +57,7 @@ class Relay:
             backend, self.requests, self.router, self.store.shelf(), self.check_capacity
         )
         self.response_sockets = ResponseSockets(self.responses, self.authenticator.renew)
+        self.placer = Placer(self.store, self.fleet, backend)
         self.connections = Connections(settings.client_timeout)
         self.max_connections = raise_file_limit() - _SPARE_FILES
         self.draining = False
@@ -85,6 +87,7 @@ class Relay:
                 setattr(settings, name, getattr(self.settings, name))
         self.settings = self.authenticator.settings = settings
         self.router.configure(settings)
+        self.placer.grace = settings.replica_grace
         self.budget.limit = int(settings.body_budget_mb * MIB)
         self.connections.stall_seconds = settings.client_timeout
         self.fleet.scheduler.max_waiting = settings.max_queue
@@ -98,15 +101,14 @@ class Relay:
             nursery.start_soon(self._follow_store)
             nursery.start_soon(self._watch_busy_links)
             await nursery.start(self.recorder.keep_saving)
-            local = LocalParts(
-                self.fleet, self.handlers, self._look, self.responses.finder.answer_relay
-            )
+            local = LocalParts(self.fleet, self.handlers, self._look, self._answer_relay)
             await nursery.start(self.backend.run, local)
             for model in self.authenticator.claims:  # their workers return after a restart
                 self.fleet.expect_back(model)
             await nursery.start(self.absences.keep_saved)
             await nursery.start(self.responses.run)
             await nursery.start(self.batches.run)
+            nursery.start_soon(self.placer.run)
             task_status.started()
             while True:
                 await trio.sleep(TICK)
@@ -114,6 +116,11 @@ class Relay:
                 self.authenticator.tick()
                 running = (h.progress for h in self.handlers.values())
                 self.recorder.history.tick(running, self.fleet.waiting)
+
+    async def _answer_relay(self, question: bytes) -> bytes:
+        if question.startswith(HOSTS_QUESTION):
+            return self.placer.answer_relay(question)
+        return await self.responses.finder.answer_relay(question)
 
     async def _watch_busy_links(self) -> NoReturn:
         while True:

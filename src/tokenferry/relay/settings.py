@@ -125,6 +125,9 @@ class RelaySettings(StoreSettings, kw_only=True):
     model_grace: Annotated[
         float, about("Seconds to wait for a model whose last worker has left.", ge=0)
     ] = 10
+    replica_grace: Annotated[
+        float, about("Seconds until a wanted model's absent worker is replaced.", ge=0)
+    ] = 600
     model_away_hours: Annotated[
         float,
         about("Hours for which a model whose last trusted worker left is a 503.", ge=0, le=720),

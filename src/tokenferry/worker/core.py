@@ -23,6 +23,7 @@ from tokenferry.worker.gpus import find_gpus
 from tokenferry.worker.jobs.job import Job
 from tokenferry.worker.jobs.sender import Sender
 from tokenferry.worker.notices import say
+from tokenferry.worker.pulls.puller import Puller
 from tokenferry.worker.roster import check_key, monitors_of
 from tokenferry.worker.settings import WorkerSettings
 
@@ -62,6 +63,9 @@ class Worker:
         self._problem = ""
         self._switched = Wakeup()
         self._idle = Wakeup()
+        self._puller = Puller(settings, self.stations, self.offers, self.report)
+        self.on_linked.append(self._puller.report_again)
+        self.on_notice.append(self._puller.hear)
 
     @property
     def busy(self) -> int:
@@ -117,6 +121,7 @@ class Worker:
                     monitor.on_change = self.announce
                     nursery.start_soon(monitor.watch)
                     nursery.start_soon(monitor.freeze_watch.run)
+                nursery.start_soon(self._puller.run)
                 nursery.start_soon(self._report_first_look)
                 nursery.start_soon(self._stay_linked, nursery)
                 await self._draining.wait()

@@ -90,6 +90,7 @@ def _settings_of(entry: ListedEngine, top: SharingSettings) -> EngineSettings:
     values |= {name: getattr(top, name) for name in values.keys() - _OWN if values[name] is None}
     if entry.engine is None:  # the worker runs it, so it has one model, which its table names
         values |= {"models": [], "rename": {}, "kind": "mlx" if entry.runner else entry.kind}
+        values["allow_pull"] = []
     return EngineSettings(**values)
 
 

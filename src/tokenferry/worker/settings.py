@@ -8,6 +8,7 @@ import platformdirs
 from msgspec import Struct, field
 
 from tokenferry.link.frames import MAX_ENGINES, MAX_SLOTS
+from tokenferry.link.pulls import MAX_GLOBS
 from tokenferry.runtime.settings import about
 from tokenferry.turn.models import Name
 
@@ -23,6 +24,7 @@ Context = Annotated[int, about("", ge=128, le=2**24)]
 Prefill = Literal["auto", "yes", "no"]
 PauseFile = Annotated[str, about("The worker is paused while this file exists.", min_length=1)]
 _PAUSE_FILE = os.path.join(platformdirs.user_state_dir("tokenferry"), "paused")
+_PULL_FILE = os.path.join(platformdirs.user_state_dir("tokenferry"), "pulled.json")
 
 
 class ExtraModel(Struct, kw_only=True):
@@ -77,6 +79,10 @@ class EngineSettings(Struct, kw_only=True):
     allow_paid_options: Annotated[
         bool, about("Let requests choose a hosted API's dearer tiers, speeds and plugins.")
     ] = False
+    allow_pull: Annotated[
+        list[Name],
+        about("Globs for the models that the relay may have Ollama pull.", max_length=MAX_GLOBS),
+    ] = []
 
 
 class ListedEngine(Struct, kw_only=True):
@@ -105,6 +111,7 @@ class ListedEngine(Struct, kw_only=True):
     allow_urls: bool | None = None
     allow_host_options: bool | None = None
     allow_paid_options: bool | None = None
+    allow_pull: Annotated[list[Name], about("", max_length=MAX_GLOBS)] | None = None
     idle_timeout: Annotated[float, about("", ge=0)] | None = None
     start_timeout: Annotated[float, about("", gt=0)] | None = None
 
@@ -133,6 +140,13 @@ class SharingSettings(EngineSettings, kw_only=True):
     start_timeout: Annotated[
         float, about("Seconds for an engine that the worker runs to become ready.", gt=0)
     ] = 600
+    pull_budget_gb: Annotated[
+        Annotated[float, about("", gt=0, le=10**6)] | None,
+        about("The disk space, in GB, that those models may take together."),
+    ] = None
+    pull_file: Annotated[
+        str, about("Where the worker remembers which models it pulled.", min_length=1)
+    ] = _PULL_FILE
 
     def local_ports(self) -> list[int]:
         return self.ports or [11434, 8080, 8000, 1234]

@@ -128,4 +128,35 @@ class Sighting(Record, kw_only=True):
     left: float | None = None
 
 
-RECORDS: Final[tuple[type[Record], ...]] = (Key, Invite, Redemption, Ban, Claim, Sighting)
+class Replica(Struct):
+    """A worker that was chosen to hold a wanted model."""
+
+    worker: str
+    ready: bool = False
+
+
+class FailedPull(Struct):
+    worker: str
+    problem: str
+    time: float
+
+
+class Wanted(Record, kw_only=True):
+    """A model that the fleet is to hold. Its id is the name's `pull_key`."""
+
+    kind = "wanted"
+    name: str
+    replicas: int
+    created: float
+    #: When it was last added or pulled.
+    asked: float
+    #: The id of the client key that pulled it. None if it is the operator's.
+    key: str | None = None
+    #: In bytes, as far as any worker has found out.
+    size: int = 0
+    #: Both are by host. Relays change them only by `swap`, so two never choose for one vacancy.
+    chosen: dict[str, Replica] = {}
+    failed: dict[str, FailedPull] = {}
+
+
+RECORDS: Final[tuple[type[Record], ...]] = (Key, Invite, Redemption, Ban, Claim, Sighting, Wanted)
