@@ -4,8 +4,11 @@ import json
 import math
 import shlex
 import socket
+import sys
+import tempfile
 from collections.abc import Awaitable, Callable
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -48,10 +51,11 @@ def up(settings: Any) -> None:
     if settings.bind.startswith("unix:"):
         raise UsageError("`up` listens on a TCP address; use `tokenferry relay` for a unix socket")
     never_block()
-    trio.run(_run, settings)
+    with tempfile.TemporaryDirectory(prefix="tokenferry-", ignore_cleanup_errors=True) as scratch:
+        trio.run(_run, settings, Path(scratch))
 
 
-async def _run(settings: Any) -> None:
+async def _run(settings: Any, scratch: Path) -> None:
     relay, sharing = part(settings, RelaySettings), part(settings, WorkerSettings)
     host = parse_bind(relay.bind)[0]
     relay.open_clients |= is_loopback(host)
@@ -71,7 +75,7 @@ async def _run(settings: Any) -> None:
         if not relay.open_clients:
             client, secret = Key.make("up", "client")
             server.relay.authenticator.lend(client)
-        invite = partial(_invite, server, public.url, secret)
+        invite = partial(_invite, server, public.url, secret, scratch)
         nursery.start_soon(_work, server, sharing, settings.model, invite)
         await run_as_process(server)
         nursery.cancel_scope.cancel()
@@ -131,7 +135,7 @@ def _runner(model: str, sharing: WorkerSettings) -> Supervisor:
     return Supervisor(0, msgspec.structs.replace(sharing, kind="mlx"), launch, Group())
 
 
-async def _invite(server: Serving, url: str, secret: str | None) -> None:
+async def _invite(server: Serving, url: str, secret: str | None, scratch: Path) -> None:
     fleet = server.relay.fleet
     while not (listings := [x for key in fleet.scheduler.pools if (x := fleet.listing(key))]):  # noqa: ASYNC110
         await trio.sleep(0.05)
@@ -142,11 +146,20 @@ async def _invite(server: Serving, url: str, secret: str | None) -> None:
         path, body = "chat/completions", body | {"stream": True, "messages": [question]}
     else:
         path, body = "embeddings", body | {"input": "Hello"}
-    command = ["curl", "-N", f"{url}/v1/{path}"]
+    arguments = [f"{url}/v1/{path}"]
     if secret:
         print(f"\nThis address is not loopback, so it needs a key: {secret}")
         print("That one ends with this command. `tokenferry key add NAME` makes one that lasts.")
-        command += ["-H", f"Authorization: Bearer {secret}"]
-    print(
-        f"\nReady at {url}. Try it:\n\n{shlex.join([*command, '-d', json.dumps(body)])}", flush=True
-    )
+        arguments += ["-H", f"Authorization: Bearer {secret}"]
+    line = _curl_line(arguments, json.dumps(body), scratch)
+    print(f"\nReady at {url}. Try it:\n\n{line}", flush=True)
+
+
+def _curl_line(arguments: list[str], body: str, scratch: Path) -> str:
+    if sys.platform != "win32":
+        return shlex.join(["curl", "-N", *arguments, "-d", body])
+    # cmd, Windows PowerShell and PowerShell 7 each want JSON's quotes written differently, so the
+    # body is in a file. Plain `curl` is another command in Windows PowerShell.
+    (file := scratch / "request.json").write_text(body)
+    words = [*arguments, "-d", f"@{file}"]
+    return "curl.exe -N " + " ".join(word if word[0] == "-" else f'"{word}"' for word in words)

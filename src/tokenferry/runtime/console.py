@@ -25,6 +25,8 @@ _ATOMIC: Final = 4096
 _GATHER_SECONDS: Final = 0.02
 #: How long each stream may put off the process's exit.
 _LAST_SECONDS: Final = 1.0
+#: What becomes of a character that the output's encoding lacks.
+_ESCAPE: Final = "backslashreplace"
 
 
 class BufferedOutput(io.RawIOBase):
@@ -33,6 +35,8 @@ class BufferedOutput(io.RawIOBase):
     def __init__(self, descriptor: int, tell_lost: Callable[[int], object]) -> None:
         """`tell_lost` is given that count once writing works again."""
         self._descriptor = descriptor
+        # Not `os.write`: a Windows console would show UTF-8 as text in its own code page.
+        self._file = open(descriptor, "wb", buffering=0, closefd=False)  # noqa: SIM115
         self._tell_lost = tell_lost
         self._changed = threading.Condition()
         self._waiting: deque[bytes] = deque()
@@ -99,14 +103,20 @@ class BufferedOutput(io.RawIOBase):
         """Returns what could not be written."""
         with contextlib.suppress(OSError):  # a full disk or a closed pipe
             while data:
-                try:
-                    data = data[os.write(self._descriptor, data) :]
-                except BlockingIOError:  # whoever shares the descriptor has made it non-blocking
+                if written := self._file.write(data):
+                    data = data[written:]
+                else:  # whoever shares the descriptor has made it non-blocking
                     time.sleep(_GATHER_SECONDS)
         return data
 
 
 _outputs: Final[dict[str, BufferedOutput]] = {}
+
+
+def escape_unencodable() -> None:
+    """Redirected output on Windows has a code page such as 1252, and `print` would raise."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors=_ESCAPE)
 
 
 def never_block(tell_lost: Callable[[str, int], object]) -> None:
@@ -120,7 +130,7 @@ def never_block(tell_lost: Callable[[str, int], object]) -> None:
             stream.fileno(), functools.partial(tell_lost, name)
         )
         raw: Any = output
-        setattr(sys, name, io.TextIOWrapper(raw, stream.encoding, "replace", line_buffering=True))
+        setattr(sys, name, io.TextIOWrapper(raw, stream.encoding, _ESCAPE, line_buffering=True))
         atexit.register(output.finish, _LAST_SECONDS)  # stderr's runs last
 
 

@@ -3,12 +3,17 @@
 import jinja2
 
 
-def show(template: str, **values: object) -> None:
-    """Every value must have come through `values.py`: nothing is escaped here."""
+def render(template: str, **values: object) -> str:
+    """Only XML is escaped. For the rest, every value must have come through `values.py`."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("tokenferry.cli.deploy"),
+        autoescape=template.endswith(".xml"),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    print(templates.get_template(f"{template}.jinja").render(values).rstrip())
+    return templates.get_template(f"{template}.jinja").render(values).rstrip()
+
+
+def show(template: str, **values: object) -> None:
+    print(render(template, **values))

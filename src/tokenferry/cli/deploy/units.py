@@ -3,9 +3,11 @@
 import math
 import sys
 from pathlib import PurePosixPath
-from typing import Final
+from typing import Annotated, Final, Literal
 
-from tokenferry.cli.deploy import values
+from cyclopts import Parameter
+
+from tokenferry.cli.deploy import at_login, values
 from tokenferry.cli.deploy.rendering import show
 from tokenferry.cli.deploy.values import Bind
 from tokenferry.relay.settings import RelaySettings
@@ -99,22 +101,42 @@ def relay(
 
 def worker(
     *,
-    config: str = "/etc/tokenferry/worker.toml",
-    user: str = "tokenferry",
+    system: Annotated[
+        Literal["systemd", "launchd", "windows"], Parameter(name="--for")
+    ] = "systemd",
+    config: str | None = None,
+    user: str | None = None,
     drain_timeout: float = _WORKER.drain_timeout,
     python: str | None = None,
 ) -> None:
-    """Print a systemd unit for a worker.
+    """Print what starts a worker and restarts it.
 
     Parameters
     ----------
+    system
+        A systemd unit starts it at boot. A launchd agent or a Windows task starts it at login.
     config
-        The worker's settings, with `relay_url`. Its key goes in a .env file of the same name.
+        The worker's settings, with `relay_url` and `key`. Default: /etc/tokenferry/worker.toml for
+        systemd, and otherwise .tokenferry/worker.toml in your home folder.
     user
-        The user to run as.
+        The user to run as. Default: tokenferry for systemd, and otherwise you.
     drain_timeout
         Seconds for running answers to finish when the service stops.
     python
         The Python that has tokenferry installed. Default: this one.
     """
-    show("worker.service", **_service(python, user, config, drain_timeout))
+    if system == "systemd":
+        config = "/etc/tokenferry/worker.toml" if config is None else config
+        user = "tokenferry" if user is None else user
+        show("worker.service", **_service(python, user, config, drain_timeout))
+        return
+    values.within(drain_timeout, 0, 86400, "--drain-timeout")
+    if system == "windows":
+        document = at_login.windows_task(python, config, user, drain_timeout)
+    elif user:
+        raise UsageError("--user: a launchd agent runs as the user who installs it")
+    else:
+        stop = math.ceil(drain_timeout) + _PARTING_SECONDS
+        document = at_login.launchd_agent(python, config, drain_timeout, stop)
+    # ASCII is read alike in every code page that a shell may assume for a pipe.
+    print(document.encode("ascii", "xmlcharrefreplace").decode().rstrip())

@@ -10,18 +10,24 @@ from typing import Final, Literal, NamedTuple
 from tokenferry.cli.doctor.visitor import Answer, NoAnswer, Visitor
 from tokenferry.relay.web.routes import service as probe
 from tokenferry.runtime.addresses import is_loopback
+from tokenferry.runtime.tls import certificate_fault
 
 _EXPIRY_WARNING_DAYS: Final = 7
 _UNTRUSTED: Final = (
     "Serve the whole chain (fullchain.pem) from a public CA, or name a private CA with --ca-file."
 )
 _WRONG_NAME: Final = "Use the name that it was issued for, or get a certificate for this one."
-#: By OpenSSL's verification code.
+_RENEW: Final = "Renew it (`certbot renew`) and reload nginx."
+#: By the verifier's code.
 _CERTIFICATE_FIXES: Final = {
     9: "Check the clock on this machine and on the server.",
-    10: "Renew it (`certbot renew`) and reload nginx.",
+    10: _RENEW,
     62: _WRONG_NAME,
     64: _WRONG_NAME,
+    0x800B0101: _RENEW,  # Windows: CERT_E_EXPIRED
+    0x800B010F: _WRONG_NAME,  # CERT_E_CN_NO_MATCH
+    -67818: _RENEW,  # macOS: errSecCertificateExpired
+    -67602: _WRONG_NAME,  # errSecHostNameMismatch
 }
 _NEW_SITE: Final = "`tokenferry deploy nginx` prints a site that does."
 
@@ -55,9 +61,9 @@ async def examine(visitor: Visitor, report: Report) -> None:
 
 
 def _unreachable(visitor: Visitor, error: NoAnswer) -> Finding:
-    if isinstance(cause := error.cause, ssl.SSLCertVerificationError):
-        fix = _CERTIFICATE_FIXES.get(cause.verify_code, _UNTRUSTED)
-        return Finding("FAIL", "certificate", cause.verify_message, fix)
+    if fault := certificate_fault(cause := error.cause):
+        fix = _CERTIFICATE_FIXES.get(getattr(cause, "verify_code", 0), _UNTRUSTED)
+        return Finding("FAIL", "certificate", fault, fix)
     if isinstance(cause, ssl.SSLError):
         fix = "If this port has no TLS, start the URL with http://."
         return Finding("FAIL", "certificate", f"the TLS handshake failed ({cause.reason})", fix)
@@ -74,7 +80,7 @@ def _certificate(visitor: Visitor, answer: Answer) -> Finding:
     days = int((ssl.cert_time_to_seconds(answer.certificate["notAfter"]) - time.time()) / 86400)
     if days < _EXPIRY_WARNING_DAYS:
         said = f"it expires within {_EXPIRY_WARNING_DAYS} days"
-        return Finding("warn", "certificate", said, _CERTIFICATE_FIXES[10])
+        return Finding("warn", "certificate", said, _RENEW)
     return Finding("ok", "certificate", f"valid for {days} more days")
 
 

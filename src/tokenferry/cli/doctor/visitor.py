@@ -12,6 +12,7 @@ import trio
 
 from tokenferry.runtime.addresses import Address, is_loopback
 from tokenferry.runtime.settings import UsageError
+from tokenferry.runtime.tls import system_trust
 
 _SECONDS: Final = 15.0
 _MOST_BYTES: Final = 8 * 2**20
@@ -67,7 +68,7 @@ class Visitor:
                     if answer.status != 101:
                         await _read(got, answer)
                     return answer
-        except (httpx2.HTTPError, trio.TooSlowError, ssl.SSLError) as error:
+        except (httpx2.HTTPError, trio.TooSlowError, OSError) as error:
             raise NoAnswer(error) from None
 
     async def get_with_key(self, path: str) -> Answer:
@@ -84,7 +85,7 @@ async def _read(response: httpx2.Response, answer: Answer) -> None:
 
 @contextlib.asynccontextmanager
 async def visiting(relay: Address, key: str, ca_file: str | None) -> AsyncIterator[Visitor]:
-    tls = ssl.create_default_context()
+    tls = system_trust()
     if ca_file:
         try:
             tls.load_verify_locations(ca_file)

@@ -10,6 +10,7 @@ import trio
 
 from tokenferry.runtime.addresses import Address
 from tokenferry.runtime.settings import UsageError
+from tokenferry.runtime.tls import certificate_fault, system_trust
 from tokenferry.worker.connection.proxies import Proxy, choose_proxy
 
 _MAX_PROXY_HEAD: Final = 16 * 1024
@@ -20,7 +21,7 @@ class Disconnected(Exception):
 
 
 def _trust(ca: str | None) -> ssl.SSLContext:
-    context = ssl.create_default_context()
+    context = system_trust()
     if ca:
         try:
             pem = Path(ca).expanduser().read_bytes().decode("ascii", "ignore")
@@ -90,11 +91,10 @@ class RelayTransport:
         try:
             await tls.do_handshake()
         except trio.BrokenResourceError as error:
-            if isinstance(cause := error.__cause__, ssl.SSLCertVerificationError):
+            if fault := certificate_fault(error):
                 raise UsageError(
-                    f"the certificate of {peer.origin} is not valid: "
-                    f"{cause.verify_message.rstrip('.')}. Check the URL and this machine's clock, "
-                    "or name a private CA with --ca."
+                    f"the certificate of {peer.origin} is not valid: {fault}. "
+                    "Check the URL and this machine's clock, or name a private CA with --ca."
                 ) from None
             hint = f"; if {peer.authority} has no TLS, start its URL with http://"
             raise Disconnected(f"the TLS handshake failed{hint}") from None

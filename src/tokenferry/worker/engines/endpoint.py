@@ -11,6 +11,7 @@ import trio
 from tokenferry.dialects.engine_errors import refuses_key
 from tokenferry.dialects.wire import dumps
 from tokenferry.runtime.addresses import Address
+from tokenferry.runtime.tls import certificate_fault
 from tokenferry.worker.engines.streaming import engine_tls, read_retry_after
 
 T = TypeVar("T")
@@ -74,9 +75,10 @@ class Endpoint:
         except trio.TooSlowError:
             raise Slow(f"it did not answer in {seconds:g} s") from None
         except httpx2.ConnectError as error:
-            certificate = "CERTIFICATE" in str(error)
-            raise Unreachable(str(error) if certificate else "nothing is listening") from None
-        except httpx2.HTTPError as error:
+            if fault := certificate_fault(error):
+                raise Unreachable(f"its certificate is not valid: {fault}") from None
+            raise Unreachable("nothing is listening") from None
+        except (httpx2.HTTPError, OSError) as error:  # the system's verifier may raise the latter
             raise Unreachable(f"the connection failed ({type(error).__name__})") from None
         self.server = response.headers.get("server", "")
         if response.is_error and refuses_key(response.status_code, response.text):
@@ -90,7 +92,7 @@ class Endpoint:
         """A file at the engine's own scheme, host and port. None for any other, or a redirect."""
         origin, data = httpx2.URL(self.address.origin), bytearray()
         headers = self.headers | {"Accept-Encoding": "identity"}
-        with contextlib.suppress(httpx2.HTTPError, httpx2.InvalidURL, ValueError):
+        with contextlib.suppress(httpx2.HTTPError, httpx2.InvalidURL, ValueError, OSError):
             target = origin.join(url)
             if (target.scheme, target.host, target.port) != (
                 origin.scheme,

@@ -26,7 +26,7 @@ def free_port() -> int:
 
 class Child:
     def __init__(self, process: trio.Process) -> None:
-        #: The command's own process, not the keeper's.
+        #: The command's own process. On Windows it is the keeper's, which ends with it.
         self.pid = process.pid
         self._keeper = process
         self._tail = Tail()
@@ -62,7 +62,8 @@ class Child:
         with trio.CancelScope(shield=True):
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._listen)
-                if await self._keeper.wait() < 0 and sys.platform != "win32":
+                status = await self._keeper.wait()
+                if sys.platform != "win32" and status < 0:
                     with suppress(OSError):  # the keeper was killed, and its work is left to us
                         os.killpg(self.pid, signal.SIGKILL)
                 nursery.cancel_scope.relative_deadline = _LAST_WORDS
@@ -98,7 +99,7 @@ async def open_child(
         stdout=subprocess.PIPE,
         stderr=None if echo else subprocess.STDOUT,
         env=env,
-        start_new_session=True,  # a signal to the worker's group must spare the keeper
+        **keeper.APART,
     )
     child = Child(process)
     try:

@@ -57,4 +57,5 @@ def split_command(command: str | Sequence[object], where: str) -> list[str]:
         words = list(map(str, command))
     if not words or any("\0" in word for word in words):
         raise UsageError(f"{where}: `command` is empty, or holds a null character")
-    return [os.path.expanduser(word) if word.startswith("~/") else word for word in words]
+    home = ("~/", f"~{os.sep}")
+    return [os.path.expanduser(word) if word.startswith(home) else word for word in words]
