@@ -9,6 +9,7 @@ import pytest
 from tests.support.processes import run, started
 from tests.support.stack import in_thread
 from tokenferry.cli.deploy import deploy
+from tokenferry.relay.store.records import Key
 from tokenferry.runtime.settings import UsageError
 
 WINDOWS = {
@@ -31,11 +32,13 @@ def printed(capsys):
 
 @pytest.mark.slow
 async def test_the_agents_command_runs_a_worker_and_holds_no_key(printed, stack, tmp_path):
-    relay, engine = await stack.relay(), await stack.engine()
+    relay, engine = await stack.relay(open=False), await stack.engine()
+    key, secret = Key.make("mac", "worker")
+    relay.core.authenticator.lend(key)
     config = tmp_path / "Zoë & <Al>.toml"
-    config.write_text(f"relay_url = '{relay.url}'\nengine = '{engine.url}'\nkey = 'tfk_secret'")
+    config.write_text(f"relay_url = '{relay.url}'\nengine = '{engine.url}'\nkey = '{secret}'")
     text, warning = printed({"--for": "launchd", "--config": config, "--drain-timeout": 20})
-    assert text.isascii() and "tfk_secret" not in text and not warning
+    assert text.isascii() and secret not in text and not warning
     agent = plistlib.loads(text.encode())
     assert agent["RunAtLoad"] is agent["KeepAlive"] is True and agent["ExitTimeOut"] == 50
     with started(program=agent["ProgramArguments"], cwd=agent["WorkingDirectory"]) as worker:
@@ -65,6 +68,7 @@ def test_the_task_keeps_odd_names_as_text(printed):
         ("--config", "C:\\"),
         ("--python", "/usr/bin/python3"),
         ("--user", ""),
+        ("--for", "macos"),
         ("--user", "a\x01"),
         ("--drain-timeout", "nan"),
     ],

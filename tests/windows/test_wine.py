@@ -145,7 +145,8 @@ import os, sys, trio
 from tokenferry.worker.processes import open_child
 
 async def main():
-    async with open_child([sys.executable, "-S", "-c", "import os; os._exit(-1073741515)"]) as child:
+    missing_dll = "import os; os._exit(0xC0000135 - 2**32)"
+    async with open_child([sys.executable, "-S", "-c", missing_dll]) as child:
         print(hex(await child.wait()))
     async with open_child(["no-such-engine"]) as child:
         print(await child.wait(), child.output())

@@ -3,7 +3,7 @@
 import math
 import sys
 from pathlib import PurePosixPath
-from typing import Annotated, Final, Literal
+from typing import Annotated, Final
 
 from cyclopts import Parameter
 
@@ -101,9 +101,7 @@ def relay(
 
 def worker(
     *,
-    system: Annotated[
-        Literal["systemd", "launchd", "windows"], Parameter(name="--for")
-    ] = "systemd",
+    system: Annotated[str, Parameter(name="--for")] = "systemd",
     config: str | None = None,
     user: str | None = None,
     drain_timeout: float = _WORKER.drain_timeout,
@@ -114,7 +112,7 @@ def worker(
     Parameters
     ----------
     system
-        A systemd unit starts it at boot. A launchd agent or a Windows task starts it at login.
+        `systemd` starts it at boot. `launchd`, for macOS, and `windows` start it at login.
     config
         The worker's settings, with `relay_url` and `key`. Default: /etc/tokenferry/worker.toml for
         systemd, and otherwise .tokenferry/worker.toml in your home folder.
@@ -125,6 +123,8 @@ def worker(
     python
         The Python that has tokenferry installed. Default: this one.
     """
+    if (system := system.strip().lower()) not in ("systemd", "launchd", "windows"):
+        raise UsageError("--for: choose one of systemd, launchd (for macOS), windows")
     if system == "systemd":
         config = "/etc/tokenferry/worker.toml" if config is None else config
         user = "tokenferry" if user is None else user
