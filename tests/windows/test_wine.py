@@ -144,6 +144,8 @@ OWNER = """
 import os, sys, trio
 from tokenferry.worker.processes import open_child
 
+sys.executable = sys._base_executable  # a venv's launcher has a job too, and would hide ours
+
 async def main():
     missing_dll = "import os; os._exit(0xC0000135 - 2**32)"
     async with open_child([sys.executable, "-S", "-c", missing_dll]) as child:

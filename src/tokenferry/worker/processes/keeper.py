@@ -60,8 +60,8 @@ if sys.platform == "win32":
             ("ids", ctypes.c_size_t * 1024),
         )
 
-    class _Tree:
-        """A Job Object, which no descendant can leave. Windows ends them all if this one dies."""
+    class _JobObject:
+        """No descendant can leave it, and Windows ends them all if this process dies."""
 
         def __init__(self, argv: list[str]) -> None:
             _tell(str(os.getpid()))  # the command's id is not known until it may have printed
@@ -94,6 +94,8 @@ if sys.platform == "win32":
                 self._job, _PROCESS_LIST, ctypes.byref(members), size, None
             )
             return set(members.ids[: members.listed]) - {os.getpid()}
+
+    _Tree = _JobObject
 
 else:
     APART: dict[str, Any] = {"start_new_session": True}
@@ -131,8 +133,8 @@ else:
                     reached = True
         return reached
 
-    class _Tree:
-        """A process group, and on Linux whatever has left it."""
+    class _ProcessGroup:
+        """The command's group, and on Linux whatever has left it."""
 
         def __init__(self, argv: list[str]) -> None:
             def prepare() -> None:
@@ -158,6 +160,8 @@ else:
             _signal_tree(group, signal.SIGTERM)
             while _signal_tree(group, 0 if time.monotonic() < deadline else signal.SIGKILL):
                 time.sleep(_LOOK_SECONDS)
+
+    _Tree = _ProcessGroup
 
 
 def _wait_for_worker(over: threading.Event) -> None:
