@@ -11,6 +11,7 @@ PACKAGES = {
     "git": "git",
     "nginx": "/usr/sbin/nginx",
     "systemd": "systemd-analyze",
+    "wine": "wine",
 }
 
 

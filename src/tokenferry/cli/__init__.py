@@ -5,6 +5,7 @@ import sys
 from cyclopts import App
 
 from tokenferry import __version__
+from tokenferry.runtime.console import escape_unencodable
 from tokenferry.runtime.settings import UsageError
 from tokenferry.runtime.terminal import printable
 
@@ -31,6 +32,7 @@ app.command("tokenferry.cli.doctor:doctor", name="doctor", help="Check a deploym
 
 
 def main() -> None:
+    escape_unencodable()
     try:
         app()
     except* UsageError as group:

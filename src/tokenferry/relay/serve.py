@@ -90,7 +90,7 @@ async def serving(
 async def _reload_on_hangup(
     relay: Relay, reload: Callable[[], RelaySettings], task_status: trio.TaskStatus[None]
 ) -> None:
-    with trio.open_signal_receiver(signal.SIGHUP) as signals:
+    with trio.open_signal_receiver(signal.SIGHUP) as signals:  # type: ignore[attr-defined,unused-ignore]
         task_status.started()
         async for _ in signals:
             try:

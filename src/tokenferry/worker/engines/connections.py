@@ -13,6 +13,7 @@ import trio
 
 from tokenferry.runtime.addresses import Address
 from tokenferry.runtime.sockets import BareStream
+from tokenferry.runtime.tls import system_trust
 from tokenferry.runtime.wakeup import Wakeup
 from tokenferry.turn.failure import Failure, Kind
 
@@ -24,7 +25,7 @@ _KEPT_SECONDS: Final = 0.5
 
 @cache
 def engine_tls() -> ssl.SSLContext:
-    return ssl.create_default_context()
+    return system_trust()
 
 
 async def connect(address: Address) -> trio.abc.Stream:
