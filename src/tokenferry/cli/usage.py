@@ -1,44 +1,97 @@
 """`tokenferry usage`."""
 
+import os
 from typing import Annotated, Literal
 
+import msgspec
 from cyclopts import Parameter
 
+from tokenferry.cli.asking import WrongRole, ask
 from tokenferry.cli.common import on_store, print_json, print_table
 from tokenferry.cli.keys import with_store
 from tokenferry.relay.settings import RelaySettings
 from tokenferry.relay.store.base import Store
-from tokenferry.relay.usage.report import as_csv, columns, open_report, report
+from tokenferry.relay.store.records import Key
+from tokenferry.relay.usage.report import as_csv, columns, ids_of, open_report, report
+from tokenferry.relay.usage.statements import Statement
+from tokenferry.runtime.settings import PREFIX, UsageError
+from tokenferry.runtime.terminal import printable
+from tokenferry.turn.request import Json
+
+Style = Literal["table", "json", "csv"]
 
 
 @with_store
 def usage(
     settings: RelaySettings,
+    url: Annotated[str | None, Parameter(help="A relay to ask, in place of its store.")] = None,
     *,
+    key: Annotated[
+        str | None, Parameter(help="With a URL: your client key for your own use, or an admin key.")
+    ] = None,
     by: Annotated[
         list[str] | None,
-        Parameter(help="key, model, worker or day, or several with commas.", negative_iterable=()),
+        Parameter(
+            help="key, owner, user, model, worker or day, or several with commas.",
+            negative_iterable=(),
+        ),
     ] = None,
+    client: Annotated[str | None, Parameter(help="Only this key's, by name or id.")] = None,
     days: Annotated[int | None, Parameter(help="Only so many days back, today included.")] = None,
-    format: Annotated[
-        Literal["table", "json", "csv"], Parameter(help="How to print it.")
-    ] = "table",
+    format: Annotated[Style, Parameter(help="How to print it.")] = "table",
 ) -> None:
     """Report requests, tokens, seconds, characters and pictures. Days are UTC."""
+    if url:
+        query = {"by": by and ",".join(by), "days": days, "key": client}
+        _ask_relay(url, key or os.environ.get(f"{PREFIX}KEY", ""), query, format)
+        return
+    if key:
+        raise UsageError("--key needs the relay's URL too; to report on one key, use --client")
     groups = by or ["key"]
 
-    async def print_csv(store: Store) -> None:
-        async with open_report(store, groups, days) as next_page:
+    async def print_report(store: Store) -> None:
+        keys = ids_of(client, await store.all(Key))
+        if format != "csv":
+            _print(columns(groups), await report(store, groups, days, keys), format)
+            return
+        # A page at a time, so that a report of any size needs little memory.
+        async with open_report(store, groups, days, keys) as next_page:
             print(as_csv(columns(groups), []), end="")
             while page := await next_page():
                 print(as_csv(columns(groups), page, with_header=False), end="")
 
-    if format == "csv":  # a page at a time, so that a report of any size needs little memory
-        on_store(settings, print_csv)
-        return
-    rows = on_store(settings, lambda store: report(store, groups, days))
-    header = columns(groups)
-    if format == "json":
+    on_store(settings, print_report)
+
+
+def _ask_relay(url: str, key: str, query: Json, style: Style) -> None:
+    try:
+        own = None if query["key"] else ask(url, key, "/usage", query, Statement)
+    except WrongRole:
+        own = None
+    if own is None:
+        rows = ask(url, key, "/admin/usage", query, list[Json])
+        _print(columns([query["by"] or "key"]), rows, style)
+    elif style == "json":
+        print_json(msgspec.to_builtins(own))
+    else:
+        if style == "table":
+            _print_limits(own)
+        _print(columns([query["by"] or "day"]), own.usage, style)
+
+
+def _print_limits(own: Statement) -> None:
+    print(f"Key: {printable(own.key or 'none')}." + f" Credit: {own.credit:,}." * bool(own.credit))
+    for quota in own.quotas:
+        print(
+            f"Today's {printable(quota.unit)}: {quota.used:,} of {quota.limit:,} used, {quota.left:,} left."
+        )
+    print("The day ends at 00:00 UTC.\n" if own.quotas else "There is no daily limit.\n")
+
+
+def _print(header: list[str], rows: list[Json], style: Style) -> None:
+    if style == "json":
         print_json(rows)
+    elif style == "csv":
+        print(as_csv(header, rows), end="")
     else:
         print_table("", header, ([row[name] for name in header] for row in rows))

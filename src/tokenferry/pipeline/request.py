@@ -45,6 +45,8 @@ class ClientRequest:
         self.measure = measure
         self.writer = dialect.writer(parsed, self.id, unix_time)
         self.model = parsed.model
+        #: The end user whom its body names, and its headers by their names in lower case.
+        self.user, self.header = parsed.user, header
         self.stream = parsed.stream
         self.max_tokens = parsed.max_tokens
         self.choices = parsed.choices

@@ -55,8 +55,11 @@ class Kind(StrEnum):
 class Failure(Exception):
     """A request's failure, which each dialect renders in its own shape.
 
-    The message may quote a prompt or an engine, so logs carry only the kind.
+    The message may quote a prompt or an engine, so logs carry only the kind and its cause.
     """
+
+    #: Of the record of a request that was refused before it had a reply to say so in.
+    request_id = ""
 
     def __init__(
         self, kind: Kind, message: str, *, field: str | None = None, retry_after: int | None = None

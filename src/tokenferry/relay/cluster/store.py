@@ -2,20 +2,34 @@
 
 import contextlib
 import secrets
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from typing import Final
+from datetime import datetime
+from typing import Final, TypeVar
 
 from msgspec import json, structs
 
+from tokenferry.relay.cluster.rows import find_rows
 from tokenferry.relay.cluster.shelf import ValkeyShelf
 from tokenferry.relay.cluster.valkey import Valkey, open_valkey
 from tokenferry.relay.store.base import R, Store, StoreError
 from tokenferry.relay.store.records import Record
 from tokenferry.relay.store.shelf import Shelf
-from tokenferry.relay.store.usage import UNITS, Batch, Credit, Group, Row, Totals
-from tokenferry.runtime.bodies import read_aside
+from tokenferry.relay.store.usage import (
+    EVERY_ROW,
+    UNITS,
+    USER_DAYS,
+    Batch,
+    Credit,
+    Group,
+    Row,
+    RowFilter,
+    Totals,
+    UserGroup,
+)
 from tokenferry.runtime.settings import UsageError
 
+G = TypeVar("G", Group, UserGroup)
 _FORMAT: Final = 1
 #: Valkey holds everything in memory, so requests' own rows are bounded by number, not by age.
 MOST_ROWS: Final = 100_000
@@ -45,7 +59,6 @@ for i = last + 1, #ARGV, 4 do
 end
 return 1
 """
-_ROWS: Final = "return table.concat(redis.call('LRANGE', KEYS[1], 0, ARGV[1]), string.char(10))"
 
 
 class ValkeyStore(Store):
@@ -106,33 +119,32 @@ class ValkeyStore(Store):
     async def _days(self, since_day: str) -> list[str]:
         return [day for day in await self._hash("days") if day >= since_day]
 
-    async def _totals_of(self, day: str) -> dict[Group, Totals]:
-        found: dict[Group, Totals] = {}
-        for name in ("units", "totals"):  # in this order, no group is found without its requests
+    async def _counts_of(self, day: str, shape: type[G], *hashes: str) -> dict[G, Totals]:
+        found: dict[G, Totals] = {}
+        for name in hashes:
             async for page in self.valkey.pages(name, day, seconds=_BULK_SECONDS):
                 for field, amount in page.items():
                     *names, column = json.decode(field)
-                    setattr(found.setdefault(Group(day, *names), Totals()), column, int(amount))
-        return found
+                    setattr(found.setdefault(shape(day, *names), Totals()), column, int(amount))
+        # A group that was added during the scan may have been seen only in part.
+        return {group: totals for group, totals in found.items() if totals.requests}
 
     async def totals(self, since_day: str) -> dict[Group, Totals]:
         found: dict[Group, Totals] = {}
-        for day in await self._days(since_day):
-            found |= await self._totals_of(day)
+        async for part in self.totals_in_parts(since_day):
+            found |= part
         return found
 
     async def totals_in_parts(self, since_day: str) -> AsyncGenerator[dict[Group, Totals]]:
         for day in await self._days(since_day):
-            yield await self._totals_of(day)
+            yield await self._counts_of(day, Group, "units", "totals")
 
-    async def rows(self, limit: int) -> list[Row]:
-        held = await self.valkey.run(_ROWS, [self.valkey.key("rows")], [limit - 1], _BULK_SECONDS)
+    async def user_totals(self, since_day: str) -> AsyncGenerator[dict[UserGroup, Totals]]:
+        for day in await self._days(since_day):
+            yield await self._counts_of(day, UserGroup, "users")
 
-        def read() -> list[Row]:
-            rows = (json.decode(text, type=Row) for text in held.splitlines())
-            return sorted(rows, key=lambda row: -row.time)
-
-        return await read_aside(held, read)
+    async def rows(self, limit: int, wanted: RowFilter = EVERY_ROW) -> list[Row]:
+        return await find_rows(self.valkey, wanted, limit)
 
     async def credits(self) -> dict[str, Credit]:
         earned, spent = await self._hash("credit", "earned"), await self._hash("credit", "spent")
@@ -149,6 +161,11 @@ def _increments(batch: Batch) -> Iterator[tuple[str, str | bytes, int, int]]:
             # A relay of release 0.1.0 fails on a column of `totals` that it does not know.
             name = "units" if column in UNITS else "totals"
             yield f"{name}:{day}", json.encode([*names, column]), amount, 0
+    for (day, *names), totals in batch.user_totals.items():
+        expires = datetime.fromisoformat(f"{day}T00:00Z").timestamp() + (USER_DAYS + 1) * 86400
+        seconds = max(int(expires - time.time()), 1)
+        for column, amount in structs.asdict(totals).items():
+            yield f"users:{day}", json.encode([*names, column]), amount, seconds
     for owner, credit in batch.credits.items():
         yield "credit:earned", owner, credit.earned, 0
         yield "credit:spent", owner, credit.spent, 0

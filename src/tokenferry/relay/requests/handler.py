@@ -13,6 +13,7 @@ from tokenferry.pipeline.request import ClientRequest
 from tokenferry.pipeline.transcript import Transcript
 from tokenferry.relay.access.meter import Allowance
 from tokenferry.relay.access.quotas import TOKENS_PER
+from tokenferry.relay.requests.attempt_log import AttemptLog
 from tokenferry.relay.requests.budget import Hold
 from tokenferry.relay.requests.replies import ClientReply, header_text
 from tokenferry.relay.requests.standby import LOOK_SECONDS, Standby, Started
@@ -23,6 +24,7 @@ from tokenferry.relay.workers.attempt import LocalAttempt
 from tokenferry.relay.workers.fleet import handle_of
 from tokenferry.relay.workers.routing import Router
 from tokenferry.scheduler import Ticket
+from tokenferry.turn.causes import cause_of
 from tokenferry.turn.events import Done, Dropped, Event, Usage
 from tokenferry.turn.failure import Failure, Kind
 from tokenferry.turn.models import plain_name
@@ -54,6 +56,7 @@ class RequestHandler:
         )
         self.slot = SlotWait(request, router)
         self.arrived = trio.current_time()
+        self.log = AttemptLog(self.arrived)
         #: Seconds from its arrival.
         self.first_token: float | None = None
         self.outcome = "hung_up"
@@ -66,6 +69,7 @@ class RequestHandler:
         self._holds = [Hold(self._budget, self.caller.id, self._budget.replies)]
         self._most_held = request.operation.max_reply
         self._standby: Standby | None = None
+        self._dropped_here: list[str] = []
         self._untrusted = False  # some of the answer was asked of an untrusted worker
         self._owner: str | None = None  # of the latest worker
         self._router = router
@@ -85,6 +89,10 @@ class RequestHandler:
     @property
     def attempts(self) -> int:
         return self.machine.count
+
+    @property
+    def dropped(self) -> list[str]:
+        return self._dropped_here + self.transcript.dropped
 
     @property
     def progress(self) -> Progress:
@@ -154,7 +162,7 @@ class RequestHandler:
             await self._drive(flow.CutShort())  # which does nothing if it has finished
             await self._reply.flush()
         except Failure as failure:
-            self.outcome = failure.kind.value
+            self.outcome, self.log.cause = failure.kind.value, cause_of(failure)
             with trio.move_on_after(_PARTING_SECONDS):
                 await self._allowance.settle(self.charged)
             with trio.move_on_after(_PARTING_SECONDS):
@@ -223,6 +231,7 @@ class RequestHandler:
                 started = await self._follow(attempt)
             except Failure as failure:
                 attempt.close(failure)
+                self.log.fail(failure)
                 raise
             finally:
                 attempt.close()
@@ -241,6 +250,7 @@ class RequestHandler:
         """From here on the answer is this attempt's."""
         worker, send, headers = started.attempt.worker, started.send, self._reply.headers
         self.model, self.worker = plain_name(send.seat.model.name), worker.name
+        self.log.begin(started.attempt, self.model)
         headers["x-tokenferry-model"] = header_text([self.model])
         headers["x-tokenferry-worker"] = header_text([self.worker])
         self._dropped_here = started.dropped
@@ -339,6 +349,7 @@ class RequestHandler:
             if self.first_token is None and (event or transcript.holds_events):
                 self.first_token = trio.current_time() - self.arrived
             if type(event) is Done:
+                self.log.ending = received  # with what the engine said of its times
                 self._finish(event)
                 return
             if event:

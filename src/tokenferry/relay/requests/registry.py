@@ -1,6 +1,5 @@
 """The requests that this relay is serving: each is limited, run, and recorded when it ends."""
 
-import time
 from collections.abc import Awaitable, Callable
 from contextlib import closing
 
@@ -15,7 +14,8 @@ from tokenferry.relay.access.meter import Allowance, DeferredAllowance, Meter
 from tokenferry.relay.requests.budget import Budget, Hold
 from tokenferry.relay.requests.handler import RequestHandler
 from tokenferry.relay.requests.replies import ClientReply
-from tokenferry.relay.store.usage import Batch, Row
+from tokenferry.relay.requests.rows import refusal_row, row_of
+from tokenferry.relay.store.usage import Batch
 from tokenferry.relay.usage.recorder import Charge, UsageRecorder
 from tokenferry.relay.workers.routing import Router
 from tokenferry.turn.events import Usage
@@ -44,7 +44,7 @@ class RequestRegistry:
         open_reply: Callable[[ClientRequest], ClientReply],
     ) -> None:
         """One request's whole way, from its limits to its record. Raises what it could not send."""
-        handler, outcome, settings = None, "hung_up", self._router.settings
+        handler, request, settings = None, None, self._router.settings
         try:
             check_capacity()
             hold, allowance = Hold(self.budget, caller.id), Allowance(self.meter, caller)
@@ -63,12 +63,13 @@ class RequestRegistry:
                 finally:
                     allowance.used = handler.charged
                     self._recorder.record(*self._finish(handler))
-        except Exception as error:
-            outcome = (error.kind if isinstance(error, Failure) else Kind.INTERNAL).value
-            raise
-        finally:
+        except BaseException as error:
             if handler is None:
-                self._recorder.refused(caller, dialect, outcome)
+                row = refusal_row(caller, dialect, request, error)
+                self._recorder.record(row, caller, {}, used_credit=False)
+                if isinstance(error, Failure):
+                    error.request_id = row.id
+            raise
 
     async def serve_deferred(
         self,
@@ -111,34 +112,15 @@ class RequestRegistry:
         self.review(handler)  # its key may have been revoked during the upload
 
     def _finish(self, handler: RequestHandler) -> Charge:
-        request, caller, usage = handler.request, handler.caller, handler.usage
-        now = trio.current_time()
+        request = handler.request
         del self.active[request.id]
         self._one_ended.set()
         if handler.machine.crashes_engines:
-            self._quarantine.add(request.body, now)
+            self._quarantine.add(request.body, trio.current_time())
         request.body = b""
-        first = handler.first_token
-        row = Row(
-            time.time(),
-            request.id,
-            caller.key.id if caller.key else "",
-            request.dialect.name,
-            handler.outcome,
-            model=handler.model,
-            worker=handler.worker,
-            input=usage.input,
-            output=usage.output,
-            cached=usage.cached,
-            queue_ms=round(handler.slot.seconds * 1000),
-            first_token_ms=0 if first is None else max(round(first * 1000), 1),
-            total_ms=round((now - handler.arrived) * 1000),
-            attempts=handler.attempts,
-        )
-        if unit := request.operation.unit:
-            setattr(row, unit, usage.units)
         self._recorder.history.ended(handler.progress)
-        return Charge(row, caller, handler.served(), handler.slot.used_credit, unit)
+        used_credit, unit = handler.slot.used_credit, request.operation.unit
+        return Charge(row_of(handler), handler.caller, handler.served(), used_credit, unit)
 
 
 async def _reserve_units(request: ClientRequest, allowance: Allowance) -> None:

@@ -7,7 +7,16 @@ from typing import TypeVar
 from tokenferry.relay.store.memory_shelf import MemoryShelf
 from tokenferry.relay.store.records import Record
 from tokenferry.relay.store.shelf import Shelf
-from tokenferry.relay.store.usage import Batch, Credit, Group, Row, Totals
+from tokenferry.relay.store.usage import (
+    EVERY_ROW,
+    Batch,
+    Credit,
+    Group,
+    Row,
+    RowFilter,
+    Totals,
+    UserGroup,
+)
 
 R = TypeVar("R", bound=Record)
 
@@ -52,8 +61,12 @@ class Store(ABC):
         yield await self.totals(since_day)
 
     @abstractmethod
-    async def rows(self, limit: int) -> list[Row]:
-        """The latest requests, newest first."""
+    def user_totals(self, since_day: str) -> AsyncGenerator[dict[UserGroup, Totals]]:
+        """In parts."""
+
+    @abstractmethod
+    async def rows(self, limit: int, wanted: RowFilter = EVERY_ROW) -> list[Row]:
+        """The latest requests, the last to be saved first."""
 
     @abstractmethod
     async def credits(self) -> dict[str, Credit]: ...

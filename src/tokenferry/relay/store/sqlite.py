@@ -2,7 +2,7 @@
 
 import sqlite3
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any, Final, TypeVar
@@ -15,8 +15,23 @@ from msgspec.structs import astuple
 from tokenferry.relay.store.base import R, Store, StoreError
 from tokenferry.relay.store.records import Record
 from tokenferry.relay.store.shelf import Shelf
+from tokenferry.relay.store.sqlite_rows import find_rows
 from tokenferry.relay.store.sqlite_shelf import SqliteShelf
-from tokenferry.relay.store.usage import ROW_DAYS, UNITS, Batch, Credit, Group, Row, Totals, day_of
+from tokenferry.relay.store.usage import (
+    EVERY_ROW,
+    PLAIN_FIELDS,
+    ROW_DAYS,
+    UNITS,
+    USER_DAYS,
+    Batch,
+    Credit,
+    Group,
+    Row,
+    RowFilter,
+    Totals,
+    UserGroup,
+    day_of,
+)
 from tokenferry.runtime.settings import UsageError
 
 T = TypeVar("T")
@@ -43,12 +58,14 @@ _MIGRATIONS: Final = (
         " seconds INTEGER, characters INTEGER, pictures INTEGER, PRIMARY KEY (time, id))",
         "CREATE TABLE total_units (day TEXT, key TEXT, model TEXT, worker TEXT, seconds INTEGER,"
         " characters INTEGER, pictures INTEGER, PRIMARY KEY (day, key, model, worker))",
-        "CREATE VIEW whole_requests AS SELECT requests.*, ifnull(seconds, 0) AS seconds,"
-        " ifnull(characters, 0) AS characters, ifnull(pictures, 0) AS pictures"
-        " FROM requests LEFT JOIN request_units USING (time, id)",
         "CREATE VIEW whole_totals AS SELECT totals.*, ifnull(seconds, 0) AS seconds,"
         " ifnull(characters, 0) AS characters, ifnull(pictures, 0) AS pictures"
         " FROM totals LEFT JOIN total_units USING (day, key, model, worker)",
+        "CREATE TABLE request_details (time REAL, id TEXT, details TEXT, PRIMARY KEY (time, id))",
+        "CREATE TABLE user_totals (day TEXT, key TEXT, model TEXT, user TEXT, requests INTEGER,"
+        " failed INTEGER, input INTEGER, output INTEGER, cached INTEGER, total_ms INTEGER,"
+        " seconds INTEGER, characters INTEGER, pictures INTEGER,"
+        " PRIMARY KEY (day, key, model, user))",
         # A response's text is apart from its expiry, so that renewing it rewrites only a few bytes.
         "CREATE TABLE responses (name TEXT PRIMARY KEY, previous TEXT, party TEXT, size INTEGER,"
         " expires REAL)",
@@ -66,6 +83,7 @@ _MIGRATIONS: Final = (
         " DELETE FROM response_shares WHERE party = old.party AND size = 0; END",
     ),
 )
+SCHEMA_VERSION: Final = len(_MIGRATIONS)
 
 # Old rows go a few at a time, so that no write takes long.
 _PRUNE: Final = "DELETE FROM {0} WHERE rowid IN (SELECT rowid FROM {0} WHERE time < ? LIMIT 5000)"
@@ -86,13 +104,17 @@ def _adding(table: str, keys: Sequence[str], counts: Sequence[str]) -> str:
 
 def _add_counts(db: sqlite3.Connection, batch: Batch) -> None:
     """Requests' rows and the daily totals, each with its units in a second table if it has any."""
-    cut = -len(UNITS)
+    cut, plain = -len(UNITS), len(PLAIN_FIELDS)
     rows = [astuple(row) for row in batch.rows]
-    marks = ", ".join("?" * len(Row.__struct_fields__[:cut]))
-    db.executemany(f"INSERT INTO requests VALUES ({marks})", (row[:cut] for row in rows))
+    marks = ", ".join("?" * plain)
+    db.executemany(f"INSERT INTO requests VALUES ({marks})", (row[:plain] for row in rows))
     db.executemany(
         _adding("request_units", ["time", "id"], UNITS),
-        (row[:2] + row[cut:] for row in rows if any(row[cut:])),
+        (row[:2] + row[plain:-1] for row in rows if any(row[plain:-1])),
+    )
+    db.executemany(
+        "INSERT OR REPLACE INTO request_details VALUES (?, ?, ?)",
+        ((r.time, r.id, json.encode(r.details).decode()) for r in batch.rows if r.details),
     )
     totals = [(group, astuple(counts)) for group, counts in batch.totals.items()]
     db.executemany(
@@ -102,6 +124,10 @@ def _add_counts(db: sqlite3.Connection, batch: Batch) -> None:
     db.executemany(
         _adding("total_units", Group._fields, UNITS),
         (group + counts[cut:] for group, counts in totals if any(counts[cut:])),
+    )
+    db.executemany(
+        _adding("user_totals", UserGroup._fields, Totals.__struct_fields__),
+        (group + astuple(counts) for group, counts in batch.user_totals.items()),
     )
 
 
@@ -124,7 +150,7 @@ def _connect(folder: Path) -> sqlite3.Connection:
         with database:
             database.execute("BEGIN IMMEDIATE")
             (version,) = database.execute("PRAGMA user_version").fetchone()
-            if version > len(_MIGRATIONS):
+            if version > SCHEMA_VERSION:
                 raise UsageError(f"{folder} was written by a newer tokenferry; upgrade this one")
             for version, statements in enumerate(_MIGRATIONS[version:], version + 1):  # noqa: B020
                 for statement in statements:
@@ -206,8 +232,10 @@ class SqliteStore(Store):
                 _adding("spent", ["day", "caller"], ["tokens"]),
                 ((*place, tokens) for place, tokens in batch.spent.items()),
             )
-            for table in ("requests", "request_units"):
+            for table in ("requests", "request_units", "request_details"):
                 db.execute(_PRUNE.format(table), (time.time() - ROW_DAYS * 86400,))
+            oldest = day_of(time.time() - USER_DAYS * 86400)
+            db.execute("DELETE FROM user_totals WHERE day < ?", (oldest,))
             db.execute("DELETE FROM spent WHERE day < ?", (day_of(time.time()),))
 
         await self._run(write)
@@ -216,9 +244,15 @@ class SqliteStore(Store):
         rows = await self._select("SELECT * FROM whole_totals WHERE day >= ?", since_day)
         return {Group(*row[:4]): Totals(*row[4:]) for row in rows}
 
-    async def rows(self, limit: int) -> list[Row]:
-        query = "SELECT * FROM whole_requests ORDER BY time DESC LIMIT ?"
-        return await self._run(lambda db: [Row(*row) for row in db.execute(query, (limit,))])
+    async def user_totals(self, since_day: str) -> AsyncGenerator[dict[UserGroup, Totals]]:
+        rows = await self._select("SELECT * FROM user_totals WHERE day >= ?", since_day)
+        yield {UserGroup(*row[:4]): Totals(*row[4:]) for row in rows}
+
+    async def rows(self, limit: int, wanted: RowFilter = EVERY_ROW) -> list[Row]:
+        try:
+            return await trio.to_thread.run_sync(find_rows, self.file, wanted, limit)
+        except sqlite3.Error as error:
+            raise StoreError(str(error)) from error
 
     async def credits(self) -> dict[str, Credit]:
         rows = await self._select("SELECT * FROM credits")

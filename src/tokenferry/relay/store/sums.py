@@ -6,51 +6,63 @@ A year of totals is more than the event loop can walk, and more than is worth ho
 import contextlib
 import sqlite3
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from typing import Any, Final, TypeVar
+from typing import Any, Final, NamedTuple, TypeVar
 
 import trio
 from msgspec.structs import astuple
 
 from tokenferry.relay.store.base import StoreError
-from tokenferry.relay.store.usage import Group, Totals
+from tokenferry.relay.store.usage import Group, Totals, UserGroup
 
 T = TypeVar("T")
 _PAGE: Final = 1000
-_COLUMNS: Final = (*Group._fields, *Totals.__struct_fields__)
 _LABELS: Final = {
     "day": "day",
     "key": "coalesce(names.name, key)",
     "key_id": "key",
+    "owner": "coalesce(names.owner, '(none)')",
     "model": "model",
     "worker": "worker",
+    "user": "user",
 }
+
+
+class KeyName(NamedTuple):
+    id: str
+    name: str
+    owner: str | None
 
 
 class Sums:
     """One report's own connection, so that saving usage and reading keys never wait for it."""
 
-    def __init__(self, database: sqlite3.Connection) -> None:
+    def __init__(self, database: sqlite3.Connection, table: str = "whole_totals") -> None:
         self._database = database
+        self._table = table
 
-    async def fill(self, part: dict[Group, Totals]) -> None:
+    async def fill(self, part: Mapping[Any, Totals]) -> None:
         """For a store that is not SQLite itself."""
-        insert = f"INSERT INTO whole_totals VALUES ({', '.join('?' * len(_COLUMNS))})"
+        marks = ", ".join("?" * (len(Group._fields) + len(Totals.__struct_fields__)))
         rows = (group + astuple(totals) for group, totals in part.items())
+        insert = f"INSERT INTO {self._table} VALUES ({marks})"
         await _in_thread(lambda: self._database.executemany(insert, rows))
 
-    async def add_up(self, labels: Sequence[str], since_day: str, names: Mapping[str, str]) -> None:
-        """`labels` are `Group`'s fields, or `key_id`. `key` is the key's name in `names`."""
+    async def add_up(
+        self, labels: Sequence[str], since_day: str, names: Sequence[KeyName], keys: Sequence[str]
+    ) -> None:
+        """`labels` are among `_LABELS`. If there are any `keys`, only those ids count."""
         by = ", ".join(_LABELS[label] for label in labels)
         sums = ", ".join(f"sum({name})" for name in Totals.__struct_fields__)
+        only = f"AND key IN ({', '.join('?' * len(keys))})" if keys else ""
         query = (
-            f"SELECT {by}, {sums} FROM whole_totals LEFT JOIN names ON names.id = key"
-            f" WHERE day >= ? GROUP BY {by} ORDER BY {by}"
+            f"SELECT {by}, {sums} FROM {self._table} LEFT JOIN names ON names.id = key"
+            f" WHERE day >= ? {only} GROUP BY {by} ORDER BY {by}"
         )
 
         def run() -> sqlite3.Cursor:
-            self._database.execute("CREATE TEMP TABLE names (id TEXT PRIMARY KEY, name TEXT)")
-            self._database.executemany("INSERT INTO names VALUES (?, ?)", names.items())
-            return self._database.execute(query, (since_day,))
+            self._database.execute("CREATE TEMP TABLE names (id TEXT PRIMARY KEY, name, owner)")
+            self._database.executemany("INSERT INTO names VALUES (?, ?, ?)", names)
+            return self._database.execute(query, (since_day, *keys))
 
         self._cursor = await _in_thread(run)
 
@@ -67,18 +79,20 @@ async def _in_thread(work: Callable[[], T]) -> T:
 
 
 @contextlib.asynccontextmanager
-async def open_sums(path: str = "") -> AsyncIterator[Sums]:
+async def open_sums(path: str = "", *, by_user: bool = False) -> AsyncIterator[Sums]:
     """Of the SQLite store at `path`, or else of a temporary file that is to be filled."""
+    table, group = ("user_totals", UserGroup) if by_user else ("whole_totals", Group)
+    columns = ", ".join(group._fields + Totals.__struct_fields__)
 
     def connect() -> sqlite3.Connection:
         database = sqlite3.connect(path, timeout=10, check_same_thread=False)
         if not path:
-            database.execute(f"CREATE TABLE whole_totals ({', '.join(_COLUMNS)})")
+            database.execute(f"CREATE TABLE {table} ({columns})")
         return database
 
     database = await _in_thread(connect)
     try:
-        yield Sums(database)
+        yield Sums(database, table)
     finally:
         with trio.CancelScope(shield=True):
             await _in_thread(database.close)

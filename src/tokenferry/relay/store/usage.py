@@ -11,7 +11,10 @@ from tokenferry.pipeline.operation import Unit
 
 #: How long a request's own row is kept. Its day's totals are kept for good.
 ROW_DAYS: Final = 30
-#: The last fields of both `Row` and `Totals`. Stores keep them apart, unseen by release 0.1.0.
+#: And totals by end user, whose names are often people's addresses.
+USER_DAYS: Final = 400
+NOT_FAILED: Final = ("ok", "hung_up")
+#: The last counts of both `Row` and `Totals`. Stores keep them apart, unseen by release 0.1.0.
 UNITS: Final = tuple(unit.value for unit in Unit)
 
 
@@ -19,7 +22,46 @@ def day_of(unix_time: float) -> str:
     return time.strftime("%Y-%m-%d", time.gmtime(unix_time))
 
 
-class Row(Struct, gc=False):
+def speed(tokens: int, first_ms: int | None, last_ms: int) -> float | None:
+    """Tokens a second, from the first to the last."""
+    if first_ms is None or tokens < 2 or last_ms <= first_ms:
+        return None
+    return round((tokens - 1) * 1000 / (last_ms - first_ms), 1)
+
+
+class AttemptRecord(Struct, gc=False):
+    """One try on one worker. `sent_ms` and the two after it count from the request's arrival."""
+
+    worker: str
+    model: str
+    outcome: str
+    #: One of `CAUSES`, if it failed.
+    cause: str
+    sent_ms: int
+    first_token_ms: int | None
+    ended_ms: int
+    tokens: int
+    tokens_per_second: float | None
+    #: The model was not loaded when the request was sent.
+    cold: bool = False
+    #: How long the engine says that it took to load the model, and to read the prompt.
+    load_ms: int | None = None
+    prompt_ms: int | None = None
+
+
+class Details(Struct, omit_defaults=True, gc=False):
+    """What a row has no column for. A plain request has none."""
+
+    cause: str = ""
+    #: The model that was asked for, where no worker was.
+    model: str = ""
+    user: str = ""
+    dropped: list[str] = []
+    #: Empty if there was only one, and the row says all that is known of it.
+    attempts: list[AttemptRecord] = []
+
+
+class Row(Struct, omit_defaults=True, gc=False):
     """One request. `key` is a key's id, or empty for a caller who had none."""
 
     time: float
@@ -39,6 +81,30 @@ class Row(Struct, gc=False):
     seconds: int = 0
     characters: int = 0
     pictures: int = 0
+    details: Details | None = None
+
+
+#: The fields of a row that release 0.1.0 has.
+PLAIN_FIELDS: Final = Row.__struct_fields__[: Row.__struct_fields__.index(UNITS[0])]
+
+
+class RowFilter(Struct, frozen=True, kw_only=True):
+    """A row must fit each field that is set. Names fit whatever the case of their ASCII letters."""
+
+    id: str = ""
+    #: The id of a row. Only those that were saved before it fit.
+    before: str = ""
+    #: Ids, with "" for callers who had no key.
+    keys: tuple[str, ...] = ()
+    #: These two also fit an earlier attempt's.
+    model: str = ""
+    worker: str = ""
+    outcome: str = ""
+    failed: bool = False
+    user: str = ""
+
+
+EVERY_ROW: Final = RowFilter()
 
 
 class Group(NamedTuple):
@@ -46,6 +112,13 @@ class Group(NamedTuple):
     key: str
     model: str
     worker: str
+
+
+class UserGroup(NamedTuple):
+    day: str
+    key: str
+    model: str
+    user: str
 
 
 class Totals(Struct, gc=False):
@@ -86,3 +159,5 @@ class Batch(Struct):
     credits: dict[str, Credit] = {}
     #: What daily quotas go by: amounts by day and account, as in `access/quotas.py`.
     spent: Counter[tuple[str, str]] = field(default_factory=Counter)
+    #: The part of `totals` that is of keys that count their end users.
+    user_totals: dict[UserGroup, Totals] = {}

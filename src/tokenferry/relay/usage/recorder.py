@@ -10,7 +10,17 @@ from tokenferry.pipeline.operation import Unit
 from tokenferry.relay.access.caller import Caller
 from tokenferry.relay.access.quotas import TOKENS_PER, charges
 from tokenferry.relay.store.base import Store, StoreError
-from tokenferry.relay.store.usage import UNITS, Batch, Credit, Group, Row, Totals, day_of
+from tokenferry.relay.store.usage import (
+    NOT_FAILED,
+    PLAIN_FIELDS,
+    Batch,
+    Credit,
+    Group,
+    Row,
+    Totals,
+    day_of,
+)
+from tokenferry.relay.usage.end_users import EndUsers
 from tokenferry.relay.usage.history import History
 from tokenferry.relay.usage.metrics import Metrics
 from tokenferry.runtime.logs import log
@@ -21,7 +31,7 @@ _CREDIT_SECONDS: Final = 10.0
 _MOST_ROWS: Final = 100_000
 #: A backlog is saved in parts, since packing it for Valkey is work for the event loop.
 _ROWS_AT_ONCE: Final = 1000
-_ALWAYS_LOGGED: Final = Row.__struct_fields__[1 : -len(UNITS)]
+_ALWAYS_LOGGED: Final = PLAIN_FIELDS[1:]
 
 
 class Charge(NamedTuple):
@@ -46,12 +56,17 @@ class UsageRecorder:
         self._unsaved: Batch | None = None
         self._saving = trio.Lock()
         self._credits: dict[str, Credit] = {}
+        self._end_users = EndUsers()
 
     @property
     def unsaved(self) -> int:
         """How many requests are not yet in the store's totals."""
         batches = (self._open, self._unsaved or Batch())
         return sum(totals.requests for batch in batches for totals in batch.totals.values())
+
+    def unsaved_row(self, id: str) -> Row | None:
+        batches = filter(None, (self._open, self._unsaved))
+        return next((row for batch in batches for row in batch.rows if row.id == id), None)
 
     def credits(self) -> dict[str, Credit]:
         """By owner, with what is not yet saved."""
@@ -64,7 +79,9 @@ class UsageRecorder:
     def refused(self, caller: Caller, dialect: str, outcome: str) -> None:
         """A request that never came as far as a queue."""
         key = caller.key.id if caller.key else ""
-        self._add(Row(time.time(), secrets.token_hex(12), key, dialect, outcome), self._open)
+        self.record(
+            Row(time.time(), secrets.token_hex(12), key, dialect, outcome), caller, {}, False
+        )
 
     def record(
         self,
@@ -80,9 +97,12 @@ class UsageRecorder:
         Whoever passes `into` sees to it that it is saved.
         """
         batch = into or self._open
-        self._add(row, batch, unit)
+        totals = self._add(row, batch, unit)
+        if caller.terms.end_users:
+            group = self._end_users.group_of(row, day_of(row.time))
+            batch.user_totals.setdefault(group, Totals()).add(totals)
         used = getattr(row, unit) if unit else row.input + row.output
-        for account, amount in charges(caller, unit, used).items():
+        for account, amount in charges(caller, unit, used).items() if used else ():
             batch.spent[day_of(row.time), account] += amount
         if caller.key is None:  # anyone can be that caller, the worker's owner included
             return
@@ -93,19 +113,23 @@ class UsageRecorder:
             spent = used * TOKENS_PER[unit] if unit else row.output
             self._credit(caller.owner, Credit(spent=spent), batch)
 
-    def _add(self, row: Row, batch: Batch, unit: Unit | None = None) -> None:
+    def _add(self, row: Row, batch: Batch, unit: Unit | None = None) -> Totals:
         logged = (*_ALWAYS_LOGGED, unit.value) if unit else _ALWAYS_LOGGED
-        log.info("request", **{name: getattr(row, name) for name in logged})
+        fields = {name: getattr(row, name) for name in logged}
+        if row.details and row.details.cause:
+            fields["cause"] = row.details.cause
+        log.info("request", **fields)
         self._metrics.observe(row)
         if len(batch.rows) < _MOST_ROWS:
             batch.rows.append(row)
             if len(batch.rows) == _MOST_ROWS:
                 log.error("too much usage is held; further requests are kept only in the totals")
-        failed = row.outcome not in ("ok", "hung_up")
+        failed = row.outcome not in NOT_FAILED
         group = Group(day_of(row.time), row.key, row.model, row.worker)
         units = row.seconds, row.characters, row.pictures
         totals = Totals(1, failed, row.input, row.output, row.cached, row.total_ms, *units)
         batch.totals.setdefault(group, Totals()).add(totals)
+        return totals
 
     def _credit(self, owner: str, change: Credit, batch: Batch) -> None:
         _add_credit(self._credits, owner, change)

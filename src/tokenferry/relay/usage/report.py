@@ -4,39 +4,58 @@ import contextlib
 import csv
 import io
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import Final
 
 from tokenferry.relay.store.base import Store
-from tokenferry.relay.store.records import Key
-from tokenferry.relay.store.sums import open_sums
-from tokenferry.relay.store.usage import UNITS, Group, day_of
+from tokenferry.relay.store.records import Key, digest
+from tokenferry.relay.store.sums import KeyName, open_sums
+from tokenferry.relay.store.usage import UNITS, day_of
 from tokenferry.turn.failure import invalid
 from tokenferry.turn.request import Json
 
+ANONYMOUS: Final = "(anonymous)"
+GROUPS: Final = ("day", "key", "owner", "user", "model", "worker")
 COUNTS: Final = ("requests", "failed", "input", "output", "cached", "mean_ms", *UNITS)
 _FORMULA_STARTS: Final = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 #: Gives a report's next rows, or none at its end.
 NextPage = Callable[[], Awaitable[list[Json]]]
 
 
-def columns(by: Sequence[str]) -> list[str]:
+def columns(by: Sequence[str], allowed: Sequence[str] = GROUPS) -> list[str]:
     """The report's columns, for words such as `key,day`."""
     names = [name.strip().lower() for words in by for name in words.split(",") if name.strip()]
-    if not names or set(names) - set(Group._fields):
-        raise invalid("by", f"must be one or more of {', '.join(Group._fields)}")
+    if not names or set(names) - set(allowed):
+        raise invalid("by", f"must be one or more of {', '.join(allowed)}")
+    if "user" in names and "worker" in names:
+        raise invalid("by", "cannot have both user and worker, which are counted apart")
     # Keys' names need not be unique.
     grouped = (c for name in names for c in (("key", "key_id") if name == "key" else (name,)))
     return [*dict.fromkeys(grouped), *COUNTS]
 
 
+def ids_of(typed: str | None, keys: Iterable[Key]) -> tuple[str, ...]:
+    """The keys that a filter names, by id, secret or name. Empty if there is no filter."""
+    if typed is None:
+        return ()
+    word = typed.strip().lower()
+    hashed = digest(word)
+    ids = [key.id for key in keys if word in (key.id, key.name.lower()) or key.digest == hashed]
+    if not ids and word not in (ANONYMOUS, ANONYMOUS.strip("()")):
+        raise invalid("key", "is not the name or the id of any key")
+    return tuple(ids or [""])
+
+
 @contextlib.asynccontextmanager
-async def open_report(store: Store, by: Sequence[str], days: int | None) -> AsyncIterator[NextPage]:
-    """`days` counts back from today, in UTC. None means all time."""
+async def open_report(
+    store: Store, by: Sequence[str], days: int | None, keys: Sequence[str] = ()
+) -> AsyncIterator[NextPage]:
+    """`days` counts back from today, in UTC. None means all time, and no `keys` means all keys."""
     header = columns(by)
     if days is not None and not 1 <= days <= 10_000:
         raise invalid("days", "must be between 1 and 10000")
-    names = {key.id: key.name for key in await store.all(Key)} | {"": "(anonymous)"}
+    names = [KeyName(key.id, key.name, key.owner) for key in await store.all(Key)]
+    names.append(KeyName("", ANONYMOUS, ANONYMOUS))
     since = day_of(time.time() - (days - 1) * 86400) if days else ""
 
     async def next_page() -> list[Json]:
@@ -45,19 +64,23 @@ async def open_report(store: Store, by: Sequence[str], days: int | None) -> Asyn
             row["mean_ms"] //= row["requests"]  # it was the total
         return rows
 
-    async with open_sums(store.file) as sums:
+    by_user = "user" in header
+    async with open_sums(store.file, by_user=by_user) as sums:
         if not store.file:
-            async with contextlib.aclosing(store.totals_in_parts(since)) as parts:
+            parts = store.user_totals(since) if by_user else store.totals_in_parts(since)
+            async with contextlib.aclosing(parts):
                 async for part in parts:
                     await sums.fill(part)
-        await sums.add_up(header[: -len(COUNTS)], since, names)
+        await sums.add_up(header[: -len(COUNTS)], since, names, keys)
         yield next_page
 
 
-async def report(store: Store, by: Sequence[str], days: int | None) -> list[Json]:
+async def report(
+    store: Store, by: Sequence[str], days: int | None, keys: Sequence[str] = ()
+) -> list[Json]:
     """All of `open_report`'s pages at once."""
     rows: list[Json] = []
-    async with open_report(store, by, days) as next_page:
+    async with open_report(store, by, days, keys) as next_page:
         while page := await next_page():
             rows += page
     return rows

@@ -1,0 +1,33 @@
+"""Copying one store into another, of either kind."""
+
+import contextlib
+import time
+from collections import Counter
+
+from tokenferry.relay.store.base import Store
+from tokenferry.relay.store.records import RECORDS
+from tokenferry.relay.store.usage import Batch, day_of
+
+
+async def copy_records(source: Store, target: Store) -> tuple[int, int]:
+    """Returns how many were copied, and of how many.
+
+    What `target` already holds is newer: a key may have been revoked there since.
+    """
+    records = [record for shape in RECORDS for record in await source.all(shape)]
+    return sum([await target.swap(None, record) for record in records]), len(records)
+
+
+async def whole_usage(source: Store, batch_id: str, most_rows: int) -> Batch:
+    day = day_of(time.time())
+    batch = Batch(
+        batch_id,
+        (await source.rows(most_rows))[::-1],
+        await source.totals(""),
+        await source.credits(),
+        Counter({(day, name): amount for name, amount in (await source.spent(day)).items()}),
+    )
+    async with contextlib.aclosing(source.user_totals("")) as parts:
+        async for part in parts:
+            batch.user_totals |= part
+    return batch

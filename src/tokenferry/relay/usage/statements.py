@@ -1,0 +1,97 @@
+"""What a key's holder may see: their own use, and what is left."""
+
+import time
+from collections.abc import Sequence
+from typing import Final
+
+from msgspec import Struct
+
+from tokenferry.pipeline.operation import Unit
+from tokenferry.relay.access.caller import Caller
+from tokenferry.relay.access.meter import Windows, too_many_a_minute
+from tokenferry.relay.access.quotas import quota_of
+from tokenferry.relay.store.base import Store
+from tokenferry.relay.store.records import Terms
+from tokenferry.relay.store.usage import day_of
+from tokenferry.relay.usage.recorder import UsageRecorder
+from tokenferry.relay.usage.report import columns, open_report
+from tokenferry.turn.failure import invalid
+from tokenferry.turn.request import Json
+
+#: A statement costs the store a report, so each caller may have only so many a minute.
+MOST_A_MINUTE: Final = 30
+_MOST_DAYS: Final = 400
+_MOST_ROWS: Final = 10_000
+_GROUPS: Final = ("day", "model", "user")
+
+
+class DailyQuota(Struct):
+    #: "tokens", or a `Unit`.
+    unit: str
+    limit: int
+    used: int
+    left: int
+
+
+class Statement(Struct, kw_only=True):
+    #: The key's name. None for a caller who has no key.
+    key: str | None
+    owner: str | None
+    expires: float | None
+    terms: Terms
+    #: Only those that are set. They count requests that have ended.
+    quotas: list[DailyQuota]
+    #: When the quotas start again, in Unix time.
+    resets: int
+    #: The owner's: earned less spent.
+    credit: int
+    #: Rows of a report. Empty for a caller who has no key.
+    usage: list[Json]
+
+
+class Statements:
+    def __init__(self, store: Store, recorder: UsageRecorder) -> None:
+        self._store = store
+        self._recorder = recorder
+        self._asked = Windows()
+
+    async def of(self, caller: Caller, by: Sequence[str], days: int) -> Statement:
+        columns(by, _GROUPS)
+        if not 1 <= days <= _MOST_DAYS:
+            raise invalid("days", f"must be between 1 and {_MOST_DAYS}")
+        if seconds := self._asked.wait(caller.id, MOST_A_MINUTE):
+            raise too_many_a_minute(MOST_A_MINUTE, seconds)
+        self._asked.add(caller.id)
+        await self._recorder.save()
+        key, now = caller.key, int(time.time())
+        credit = self._recorder.credits().get(caller.owner or "")
+        return Statement(
+            key=key.name if key else None,
+            owner=caller.owner,
+            expires=key.expires if key else None,
+            terms=caller.terms,
+            quotas=_quotas(caller, await self._store.spent(day_of(now))),
+            resets=now - now % 86400 + 86400,
+            credit=max(credit.earned - credit.spent, 0) if credit else 0,
+            usage=await self._usage(key.id, by, days) if key else [],
+        )
+
+    async def _usage(self, key: str, by: Sequence[str], days: int) -> list[Json]:
+        rows: list[Json] = []
+        async with open_report(self._store, by, days, [key]) as next_page:
+            while page := await next_page():
+                rows += page
+                if len(rows) > _MOST_ROWS:
+                    problem = f"gives more than {_MOST_ROWS} rows; ask for fewer days or groups"
+                    raise invalid("by", problem)
+        return rows
+
+
+def _quotas(caller: Caller, spent: dict[str, int]) -> list[DailyQuota]:
+    quotas = []
+    for unit in (None, *Unit):
+        name = unit.value if unit else "tokens"
+        if limit := getattr(caller.terms, f"{name}_per_day"):
+            used = spent.get(quota_of(caller, unit).account, 0)
+            quotas.append(DailyQuota(name, limit, used, max(limit - used, 0)))
+    return quotas

@@ -1,0 +1,113 @@
+"""What was asked and used: requests, their timelines, and usage. For admins, unless they say."""
+
+from typing import Final
+
+from quart import Blueprint, Response
+
+from tokenferry.dialects.large.dumping import dump
+from tokenferry.dialects.wire import dumps, shaped
+from tokenferry.relay.admin.timelines import key_names, listed, request_id
+from tokenferry.relay.store.records import Key, digest
+from tokenferry.relay.store.usage import NOT_FAILED, RowFilter
+from tokenferry.relay.usage.report import as_csv, columns, ids_of, open_report
+from tokenferry.relay.web.routes.context import Context, already_sent, audience, json_response
+from tokenferry.runtime.bodies import run_aside
+from tokenferry.turn.failure import Failure, Kind, invalid
+from tokenferry.turn.models import plain_name
+from tokenferry.turn.request import Json
+
+routes = Blueprint("records", __name__)
+_REPORT_TYPES: Final = {"json": "application/json", "csv": "text/csv; charset=utf-8"}
+_OUTCOMES: Final = (*NOT_FAILED, "failed", *Kind)
+#: About how many bytes a listed request takes.
+_ROW_SIZE: Final = 400
+
+
+def _query(context: Context, *known: str) -> dict[str, str]:
+    """The query's values. One that is empty, as a form sends it, counts as not given."""
+    query: dict[str, str] = {}
+    own_digest = context.caller.key and context.caller.key.digest
+    for spelling, given in context.incoming.args.items(multi=True):
+        name, value = spelling.lower(), given.strip()
+        if name == "key" and digest(value) == own_digest:  # that is how it was let in
+            continue
+        if name not in known:
+            message = f"`{name[:64]}` is not a parameter of this route; use {', '.join(known)}"
+            raise Failure(Kind.BAD_REQUEST, message)
+        if value and name in query and name != "by":
+            raise invalid(name, "is given twice")
+        if value:
+            query[name] = f"{query[name]},{value}" if name in query else value
+    return query
+
+
+@routes.get("/admin/requests")
+async def latest_requests(context: Context) -> Response:
+    query = _query(context, "key", "model", "worker", "outcome", "user", "limit", "before")
+    if not 1 <= (limit := shaped(query.get("limit", 100), int, "limit")) <= 10_000:
+        raise invalid("limit", "must be between 1 and 10000")
+    if (outcome := query.get("outcome", "").lower()) and outcome not in _OUTCOMES:
+        raise invalid("outcome", f"must be one of {', '.join(_OUTCOMES)}")
+    store = context.relay.store
+    keys = await store.all(Key)
+    wanted = RowFilter(
+        before=request_id(query.get("before", "")),
+        keys=ids_of(query.get("key"), keys),
+        model=plain_name(query.get("model", "")),
+        worker=query.get("worker", ""),
+        outcome="" if outcome == "failed" else outcome,
+        failed=outcome == "failed",
+        user=query.get("user", ""),
+    )
+    await context.relay.recorder.save()
+    rows, names = await store.rows(limit, wanted), key_names(keys)
+    if wanted.before and not rows and not await store.rows(1, RowFilter(id=wanted.before)):
+        raise invalid("before", "is not the id of a request whose record is kept")
+    body = await run_aside(len(rows) * _ROW_SIZE, lambda: dump([listed(r, names) for r in rows]))
+    return Response(body, content_type="application/json")
+
+
+@routes.get("/admin/requests/<id>")
+async def timeline(context: Context, id: str) -> Response:
+    return json_response(await context.relay.timelines.find(request_id(id)))
+
+
+@routes.get("/admin/usage")
+async def usage(context: Context) -> Response:
+    query, store = _query(context, "by", "days", "key", "format"), context.relay.store
+    by, style = [query.get("by", "key")], query.get("format", "json").lower()
+    days = shaped(query["days"], int, "days") if "days" in query else None
+    if style not in _REPORT_TYPES:
+        raise invalid("format", "must be json or csv")
+    header, exchange = columns(by), context.exchange
+    keys = ids_of(query["key"], await store.all(Key)) if "key" in query else ()
+
+    def text_of(page: list[Json], *, first: bool, last: bool) -> bytes:
+        if style == "csv":
+            return as_csv(header, page, with_header=first).encode()
+        return (b"[" if first else b",") + dumps(page)[1:-1] + b"]" * last
+
+    await context.relay.recorder.save()
+    async with open_report(store, by, days, keys) as next_page:
+        page, following = await next_page(), await next_page()
+        text = text_of(page, first=True, last=not following)
+        if not following:
+            return Response(text, content_type=_REPORT_TYPES[style])
+        await exchange.start_stream(_REPORT_TYPES[style], more_at_once=True)
+        while following:
+            await exchange.write(text)
+            page, following = following, await next_page()
+            text = text_of(page, first=False, last=not following)
+    await exchange.end(text)
+    return already_sent()
+
+
+@routes.get("/usage")
+@routes.get("/v1/usage")
+@audience("client")
+async def own_usage(context: Context) -> Response:
+    query = _query(context, "by", "days")
+    by, days = [query.get("by", "day")], shaped(query.get("days", 30), int, "days")
+    response = json_response(await context.relay.statements.of(context.caller, by, days))
+    response.headers["cache-control"] = "no-store"
+    return response
