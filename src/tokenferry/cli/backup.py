@@ -80,8 +80,11 @@ async def _copy_from_valkey(url: str, folder: Path) -> None:
 
 
 async def _copy_to_valkey(folder: str, url: str, backup_id: str) -> None:
-    """Until the store is marked, running relays keep the keys that they know, and this may be
-    run again. What they have saved since Valkey lost its data is added to."""
+    """The store is marked last. Until then, running relays keep the keys that they know.
+
+    One that is not marked counts as empty: those relays may have saved usage since Valkey lost its
+    data, or an earlier restore may have been cut short.
+    """
     async with open_valkey(url) as valkey, open_sqlite(folder) as source:
         if await (target := ValkeyStore(valkey)).is_marked():
             if any([await target.all(shape) for shape in RECORDS]) or await target.rows(1):

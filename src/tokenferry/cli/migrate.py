@@ -1,8 +1,6 @@
 """`tokenferry migrate`."""
 
 import socket
-import time
-from collections import Counter
 from pathlib import Path
 
 from tokenferry.cli.common import on_store
@@ -10,9 +8,8 @@ from tokenferry.cli.keys import with_store
 from tokenferry.relay.cluster.store import MOST_ROWS, ValkeyStore
 from tokenferry.relay.settings import RelaySettings
 from tokenferry.relay.store.base import Store
-from tokenferry.relay.store.records import RECORDS
+from tokenferry.relay.store.copying import copy_records, whole_usage
 from tokenferry.relay.store.sqlite import FILE_NAME, held_alone, open_sqlite
-from tokenferry.relay.store.usage import Batch, day_of
 from tokenferry.runtime.settings import UsageError
 
 
@@ -28,17 +25,8 @@ def migrate(settings: RelaySettings) -> None:
     async def copy(target: Store) -> str:
         assert isinstance(target, ValkeyStore)
         async with open_sqlite(settings.data) as source:
-            records = [record for shape in RECORDS for record in await source.all(shape)]
-            # What Valkey already holds is newer: a key may have been revoked there since.
-            added = sum([await target.swap(None, record) for record in records])
-            day = day_of(time.time())
-            batch = Batch(
-                f"{socket.gethostname()}:{folder}",
-                (await source.rows(MOST_ROWS))[::-1],
-                await source.totals(""),
-                await source.credits(),
-                Counter({(day, name): n for name, n in (await source.spent(day)).items()}),
-            )
+            added, found = await copy_records(source, target)
+            batch = await whole_usage(source, f"{socket.gethostname()}:{folder}", MOST_ROWS)
         fresh = await target.add_batch(batch, "migrations")
         requests = sum(totals.requests for totals in batch.totals.values())
         usage = (
@@ -46,7 +34,7 @@ def migrate(settings: RelaySettings) -> None:
             if fresh
             else "and no usage: it was copied before"
         )
-        return f"Copied {added} of {len(records)} records, {usage}."
+        return f"Copied {added} of {found} records, {usage}."
 
     with held_alone(settings.data):
         print(on_store(settings, copy))

@@ -66,26 +66,15 @@ def requests(
     if json:
         print_json(msgspec.to_builtins(found))
         return
-    print_table(
-        "",
-        ("ended", "id", "key", "model", "worker", "input", "output", "ms", "outcome"),
-        (
-            (
-                _utc(r.time),
-                r.id,
-                r.key_name,
-                r.model,
-                r.worker,
-                r.input,
-                r.output,
-                r.total_ms,
-                _end(r),
-            )
-            for r in found
-        ),
-    )
+    header = "ended", "id", "key", "model", "worker", "input", "output", "ms", "outcome"
+    print_table("", header, map(_cells, found))
     if len(found) == limit:
         print(f"\nFor older ones, add --before {printable(found[-1].id)}")
+
+
+def _cells(of: ListedRequest) -> tuple[object, ...]:
+    names = of.id, of.key_name, of.model, of.worker
+    return _utc(of.time), *names, of.input, of.output, of.total_ms, _end(of)
 
 
 def _facts(found: RequestTimeline) -> Iterator[tuple[str, str]]:

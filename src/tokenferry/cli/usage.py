@@ -82,9 +82,8 @@ def _ask_relay(url: str, key: str, query: Json, style: Style) -> None:
 def _print_limits(own: Statement) -> None:
     print(f"Key: {printable(own.key or 'none')}." + f" Credit: {own.credit:,}." * bool(own.credit))
     for quota in own.quotas:
-        print(
-            f"Today's {printable(quota.unit)}: {quota.used:,} of {quota.limit:,} used, {quota.left:,} left."
-        )
+        counts = f"{quota.used:,} of {quota.limit:,} used, {quota.left:,} left"
+        print(f"Today's {printable(quota.unit)}: {counts}.")
     print("The day ends at 00:00 UTC.\n" if own.quotas else "There is no daily limit.\n")
 
 

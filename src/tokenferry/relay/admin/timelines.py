@@ -22,7 +22,7 @@ from tokenferry.turn.causes import CAUSE_OF_KIND
 from tokenferry.turn.failure import Failure, Kind
 
 #: Begins a question to another relay, and is followed by a request's id.
-_QUESTION: Final = b"request:"
+REQUEST_QUESTION: Final = b"request:"
 _ASK_SECONDS: Final = 5.0
 #: A reply's own id, such as `chatcmpl-…` or `msg_…`, ends with its request's.
 _IN_REPLY_ID: Final = re.compile(r"\A[a-z]+[_-](?=[0-9a-f]{24}\Z)")
@@ -128,11 +128,8 @@ class Timelines:
             raise Failure(Kind.UNAVAILABLE, message)
         raise Failure(Kind.NOT_FOUND, "no request has that id, or its record is no longer kept")
 
-    def answer_relay(self, question: bytes) -> bytes | None:
-        """None if the question is of another kind."""
-        if not question.startswith(_QUESTION):
-            return None
-        return msgpack.encode(self._here(question.removeprefix(_QUESTION).decode()))
+    def answer_relay(self, question: bytes) -> bytes:
+        return msgpack.encode(self._here(question.removeprefix(REQUEST_QUESTION).decode()))
 
     def _here(self, id: str) -> Row | None:
         handler = self._handlers.get(id)
@@ -145,7 +142,7 @@ class Timelines:
         async def ask(relay: str) -> None:
             nonlocal found
             try:
-                answer = await self._relays.call(relay, _QUESTION + id.encode())
+                answer = await self._relays.call(relay, REQUEST_QUESTION + id.encode())
             except StoreError:
                 return
             silent.remove(relay)

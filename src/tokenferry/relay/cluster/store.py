@@ -68,6 +68,20 @@ class ValkeyStore(Store):
     def shelf(self) -> Shelf:
         return ValkeyShelf(self.valkey)
 
+    async def is_marked(self) -> bool:
+        """Whether it is marked as a whole store. Relays read no keys from one that is not."""
+        format = await self.valkey.call(lambda client: client.get(self.valkey.key("format")), 10)
+        if int(format or 0) > _FORMAT:
+            raise UsageError("a newer tokenferry wrote the data in --valkey; upgrade this one")
+        return format is not None
+
+    async def mark(self, *, whole: bool) -> None:
+        key = self.valkey.key("format")
+        if whole:
+            await self.valkey.call(lambda client: client.setnx(key, _FORMAT))
+        else:
+            await self.valkey.call(lambda client: client.delete([key]))
+
     async def _hash(self, *name: str) -> dict[str, str]:
         whole: dict[str, str] = {}
         async for page in self.valkey.pages(*name, seconds=_BULK_SECONDS):
@@ -176,12 +190,10 @@ def _increments(batch: Batch) -> Iterator[tuple[str, str | bytes, int, int]]:
 @contextlib.asynccontextmanager
 async def open_valkey_store(url: str) -> AsyncIterator[ValkeyStore]:
     async with open_valkey(url) as valkey:
-        key = valkey.key("format")
+        store = ValkeyStore(valkey)
         try:
-            await valkey.call(lambda client: client.setnx(key, _FORMAT), 10)
-            format = int(await valkey.call(lambda client: client.get(key)) or 0)
+            if not await store.is_marked():
+                await store.mark(whole=True)
         except StoreError as error:
             raise UsageError(f"cannot use --valkey. {error}") from None
-        if format > _FORMAT:
-            raise UsageError("a newer tokenferry wrote the data in --valkey; upgrade this one")
-        yield ValkeyStore(valkey)
+        yield store

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Final
 
-from tokenferry.relay.store.sqlite import SCHEMA_VERSION
+from tokenferry.relay.store.sqlite import SCHEMA
 from tokenferry.runtime.settings import UsageError
 
 #: SQLite's `application_id`, which a file holds at byte 68.
@@ -27,7 +27,7 @@ def copy_file(source: Path, target: Path) -> None:
     """
     target.touch(mode=0o600)
     with _opened(source) as old, _opened(target) as new:
-        if old.execute("PRAGMA user_version").fetchone()[0] > SCHEMA_VERSION:
+        if old.execute("PRAGMA user_version").fetchone()[0] > SCHEMA:
             raise UsageError(f"{source} was written by a newer tokenferry; upgrade this one")
         old.backup(new)
 

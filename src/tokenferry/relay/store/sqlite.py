@@ -83,7 +83,7 @@ _MIGRATIONS: Final = (
         " DELETE FROM response_shares WHERE party = old.party AND size = 0; END",
     ),
 )
-SCHEMA_VERSION: Final = len(_MIGRATIONS)
+SCHEMA: Final = len(_MIGRATIONS)
 
 # Old rows go a few at a time, so that no write takes long.
 _PRUNE: Final = "DELETE FROM {0} WHERE rowid IN (SELECT rowid FROM {0} WHERE time < ? LIMIT 5000)"
@@ -150,7 +150,7 @@ def _connect(folder: Path) -> sqlite3.Connection:
         with database:
             database.execute("BEGIN IMMEDIATE")
             (version,) = database.execute("PRAGMA user_version").fetchone()
-            if version > SCHEMA_VERSION:
+            if version > SCHEMA:
                 raise UsageError(f"{folder} was written by a newer tokenferry; upgrade this one")
             for version, statements in enumerate(_MIGRATIONS[version:], version + 1):  # noqa: B020
                 for statement in statements:

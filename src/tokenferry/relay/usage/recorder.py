@@ -79,9 +79,7 @@ class UsageRecorder:
     def refused(self, caller: Caller, dialect: str, outcome: str) -> None:
         """A request that never came as far as a queue."""
         key = caller.key.id if caller.key else ""
-        self.record(
-            Row(time.time(), secrets.token_hex(12), key, dialect, outcome), caller, {}, False
-        )
+        self._add(Row(time.time(), secrets.token_hex(12), key, dialect, outcome), self._open)
 
     def record(
         self,
