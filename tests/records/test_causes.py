@@ -30,7 +30,8 @@ WORDINGS = {
     ],
     "model would not load": [
         (500, "unable to load model: /models/blobs/sha256-970aa74c"),
-        (500, TERMINATED + "exit status 2"),
+        (500, TERMINATED + "error loading model: missing tensor 'blk.1.ffn_gate.weight'"),
+        (500, 'tensor "blk.1.ffn_gate.weight" offset+size (8569216) exceeds file size (8388608)'),
         (500, "model failed to load, this may be due to resource limitations or an internal error"),
         (500, "model name=m failed to load"),  # llama-server's router
         (400, 'Failed to load model "m". Error: Operation canceled.'),
@@ -46,7 +47,10 @@ WORDINGS = {
         (400, "the input length exceeds the context length"),
         (400, "request (1531 tokens) exceeds the available context size (1024 tokens)"),
     ],
-    "engine cannot do this": [(400, "smolq:latest does not support tools")],
+    "engine cannot do this": [
+        (400, "smolq:latest does not support tools"),
+        (400, '"minilm" does not support chat'),
+    ],
     "engine key refused": [(401, "Incorrect API key provided")],
     "engine account out of credit": [(400, "Your credit balance is too low")],
     "engine busy": [(429, "slow down")],

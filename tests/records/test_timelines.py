@@ -5,7 +5,6 @@ import time
 
 import openai
 import pytest
-import structlog
 
 from tests.support.engine import Die, Hold, Raw, Refuse
 from tests.support.keys import Admin, bearer, new_key
@@ -39,33 +38,31 @@ async def test_a_plain_request_has_a_timeline_and_stores_no_more_for_it(stack):
     assert (attempt["worker"], attempt["tokens"], attempt["cold"]) == ("w", 3, False)
     assert attempt["sent_ms"] <= attempt["first_token_ms"] <= attempt["ended_ms"] + 1
     [row] = await relay.core.store.rows(9)
-    assert row.details is None or row.first_token_ms >= 1000
+    assert row.details is None
     assert (await admin.request("GET", "/admin/requests/nothing")).status_code == 404
     denied = await relay.http.get(f"/admin/requests/{row.id}", headers=bearer(key))
     assert denied.status_code == 403
 
 
-async def test_a_failure_is_kept_and_logged_as_a_cause_and_never_as_text(stack):
+async def test_a_failure_is_kept_as_a_cause_and_never_as_text(stack):
     said = {"error": f"CUDA error: out of memory, in {SECRET}"}
     relay, _ = await stack.simple(script=[Refuse(500, said)])
     admin = await Admin.of(relay)
-    with structlog.testing.capture_logs() as logged:
-        reply = await relay.chat()
+    reply = await relay.chat()
     assert SECRET in reply.text
+    await until(lambda: not relay.core.handlers)
     [listed] = await admin("GET", "requests?outcome=failed")
     found = await timeline(admin, reply)
     assert (listed["cause"], found["cause"]) == ("out of memory", "out of memory")
     assert ends(found) == [("w", "engine_error", "out of memory")]
     assert found["timeline"][0]["first_token_ms"] is None
-    causes = {line["event"]: line["cause"] for line in logged if "cause" in line}
-    assert causes == {"a request failed": "out of memory", "request": "out of memory"}
-    assert SECRET not in repr((logged, await relay.core.store.rows(9)))
+    assert SECRET not in repr(await relay.core.store.rows(9))
 
 
 async def test_each_attempt_is_shown_while_it_runs_and_afterwards(stack):
     first, second = Hold(), Hold()
     relay, _ = await stack.simple("llama.cpp", [Say("a"), first, Die()], worker={"name": "one"})
-    admin, asking = await Admin.of(relay), Later(stack.nursery, relay.chat(stream=True))
+    admin, asking = await Admin.of(relay), Later(stack, relay.chat, stream=True)
     await until(lambda: relay.tokens)
     spare = await stack.engine("llama.cpp", script=[Say("b"), Say("c"), second, End(output=2)])
     await stack.worker(relay, spare, name="two")
@@ -87,6 +84,21 @@ async def test_each_attempt_is_shown_while_it_runs_and_afterwards(stack):
         e[name] for e in found["timeline"] for name in ("sent_ms", "first_token_ms", "ended_ms")
     ]
     assert times == sorted(times)
+
+
+@pytest.mark.slow
+async def test_an_attempt_that_a_standby_replaced_says_so(nursery, tmp_path):
+    stack = Stack(nursery, tmp_path)
+    relay, stuck = await stack.relay(), await stack.engine("llama.cpp", script=[Say("a"), Hold()])
+    await stack.worker(relay, stuck, via=(tap := await stack.wiretap(relay)), name="one")
+    admin, asking = await Admin.of(relay), Later(stack, relay.chat, stream=True)
+    await until(lambda: relay.tokens)
+    await stack.worker(relay, await stack.engine("llama.cpp"), name="two")
+    tap.frozen = True
+    reply = await asking
+    await until(lambda: not relay.core.handlers)
+    silent = ("one", "worker_silent", "worker went silent")
+    assert ends(await timeline(admin, reply)) == [silent, ("two", "ok", "")]
 
 
 async def test_a_cold_model_has_its_engines_times_and_dropped_fields_are_named(stack):
@@ -121,8 +133,8 @@ async def test_the_relays_own_refusals_are_found_by_the_id_that_the_client_got(s
     assert await cause(relay.http.post("/api/chat", content="{")) == "request not valid"
     assert await cause(relay.http.post("/v1/responses", content="{")) == "request not valid"
     assert await cause(relay.chat("Nothing")) == "no such model"
-    assert [row["model"] for row in await admin("GET", "requests?model=nothing")] == ["Nothing"]
-    holding = Later(stack.nursery, relay.chat())
+    assert [row["cause"] for row in await admin("GET", "requests?model=m")] == ["daily quota spent"]
+    holding = Later(stack, relay.chat)
     await until(lambda: engine.open)
     assert await cause(relay.chat()) == "waited too long for a slot"
     relay.core.fleet.scheduler.max_waiting = 0
@@ -188,7 +200,7 @@ async def test_any_relay_of_a_cluster_shows_a_running_request(nursery, tmp_path,
     stack, hold = Stack(nursery, tmp_path, valkey=valkey.url), Hold()
     near, _ = await stack.simple(script=[Say("a"), hold, End()])
     far = await stack.relay()
-    admin, asking = await Admin.of(far), Later(nursery, near.chat())
+    admin, asking = await Admin.of(far), Later(stack, near.chat)
     await until(lambda: near.tokens and near.core.id in far.core.backend.peers)
     [id] = near.core.handlers
     assert ends(await admin("GET", f"requests/{id}")) == [("w", "running", "")]

@@ -27,8 +27,6 @@ class _Refusal(msgspec.Struct):
 def ask(url: str, key: str, path: str, query: Mapping[str, object], shape: type[T]) -> T:
     """GET `path`, with those of `query` that are not None."""
     relay = parse_url(url, "the relay's URL", RELAY_PORT)
-    if not (key.isascii() and key.strip().isprintable()):
-        raise UsageError("--key is not a tokenferry key")
     try:
         reply = httpx2.get(
             relay.url + path,

@@ -1,6 +1,5 @@
 """`tokenferry usage`."""
 
-import os
 from typing import Annotated, Literal
 
 import msgspec
@@ -9,12 +8,13 @@ from cyclopts import Parameter
 from tokenferry.cli.asking import WrongRole, ask
 from tokenferry.cli.common import on_store, print_json, print_table
 from tokenferry.cli.keys import with_store
+from tokenferry.cli.options import load_settings
+from tokenferry.cli.status import StatusSettings
 from tokenferry.relay.settings import RelaySettings
 from tokenferry.relay.store.base import Store
 from tokenferry.relay.store.records import Key
 from tokenferry.relay.usage.report import as_csv, columns, ids_of, open_report, report
 from tokenferry.relay.usage.statements import Statement
-from tokenferry.runtime.settings import PREFIX, UsageError
 from tokenferry.runtime.terminal import printable
 from tokenferry.turn.request import Json
 
@@ -27,7 +27,7 @@ def usage(
     url: Annotated[str | None, Parameter(help="A relay to ask, in place of its store.")] = None,
     *,
     key: Annotated[
-        str | None, Parameter(help="With a URL: your client key for your own use, or an admin key.")
+        str | None, Parameter(help="To ask a relay: a client key for its own use, or an admin key.")
     ] = None,
     by: Annotated[
         list[str] | None,
@@ -41,12 +41,10 @@ def usage(
     format: Annotated[Style, Parameter(help="How to print it.")] = "table",
 ) -> None:
     """Report requests, tokens, seconds, characters and pictures. Days are UTC."""
-    if url:
+    if flags := {name: value for name, value in (("relay_url", url), ("key", key)) if value}:
         query = {"by": by and ",".join(by), "days": days, "key": client}
-        _ask_relay(url, key or os.environ.get(f"{PREFIX}KEY", ""), query, format)
+        _ask_relay(load_settings(StatusSettings, None, flags), query, format)
         return
-    if key:
-        raise UsageError("--key needs the relay's URL too; to report on one key, use --client")
     groups = by or ["key"]
 
     async def print_report(store: Store) -> None:
@@ -63,7 +61,8 @@ def usage(
     on_store(settings, print_report)
 
 
-def _ask_relay(url: str, key: str, query: Json, style: Style) -> None:
+def _ask_relay(relay: StatusSettings, query: Json, style: Style) -> None:
+    url, key = relay.relay_url, relay.key
     try:
         own = None if query["key"] else ask(url, key, "/usage", query, Statement)
     except WrongRole:

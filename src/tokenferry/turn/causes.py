@@ -54,6 +54,7 @@ _WORKER_WORDINGS: Final = {
     "model would not load": (
         r"(unable|failed) to load (the )?model|error loading model|model .{0,300}failed to load"
         r"|runner process has terminated|waiting for llama runner to start|engine did not start"
+        r"|exceeds file size|invalid file magic"
     ),
     "model still loading": r"^the engine is not ready: loading model",
     "model not on the engine": r"^the engine answered 404.*(model|deployment)|no longer shares",
@@ -66,10 +67,11 @@ _WORKER_WORDINGS: Final = {
 }
 #: For other faults. A refusal may quote the request, so only the start of a message counts.
 _OTHER_WORDINGS: Final = {
-    # LM Studio refuses these two with a 400.
+    # LM Studio refuses these three with a 400.
     "out of memory": r"failed to load model.{0,400}insufficient system resources",
     "model would not load": r"failed to load model",
     "engine crashed": r"the model has crashed",
+    "engine cannot do this": r'"\S+" does not support',  # Ollama
     "daily quota spent": r"too little is left of your|your running requests hold",
     "queue full": r"the queue for .* is full|you have too many requests waiting",
     "waited too long for a slot": r"no slot for .* came free",

@@ -20,6 +20,7 @@ from tokenferry.relay.usage.recorder import UsageRecorder
 from tokenferry.relay.usage.report import ANONYMOUS
 from tokenferry.turn.causes import CAUSE_OF_KIND
 from tokenferry.turn.failure import Failure, Kind
+from tokenferry.turn.models import model_key
 
 #: Begins a question to another relay, and is followed by a request's id.
 REQUEST_QUESTION: Final = b"request:"
@@ -93,6 +94,9 @@ def timeline_of(row: Row, names: Mapping[str, str]) -> RequestTimeline:
             ended_ms=row.total_ms,
             tokens=row.output,
             tokens_per_second=speed(row.output, first, row.total_ms),
+            cold=details.cold,
+            load_ms=details.load_ms,
+            prompt_ms=details.prompt_ms,
         )
         attempts = [only]
     arrived = row.time - row.total_ms / 1000
@@ -132,8 +136,9 @@ class Timelines:
         return msgpack.encode(self._here(question.removeprefix(REQUEST_QUESTION).decode()))
 
     def _here(self, id: str) -> Row | None:
-        handler = self._handlers.get(id)
-        return row_of(handler, running=True) if handler else self._recorder.unsaved_row(id)
+        if handler := self._handlers.get(id):
+            return row_of(handler, model_key, running=True)
+        return self._recorder.unsaved_row(id)
 
     async def _elsewhere(self, id: str, silent: list[str]) -> Row | None:
         """Adds to `silent` the relays that gave no answer."""

@@ -11,7 +11,7 @@ import msgspec
 import trio
 from msgspec import Meta, Struct, json
 
-from tokenferry.relay.store.usage import AttemptRecord, speed
+from tokenferry.relay.store.usage import AttemptRecord, Details, speed
 from tokenferry.relay.workers.attempt import Attempt
 from tokenferry.turn.causes import cause_of
 from tokenferry.turn.events import Done, Event
@@ -66,14 +66,18 @@ class AttemptLog:
             del self._ended[:-_MOST_KEPT]
         self._running = self.ending = None
 
-    def records(self, outcome: str, *, always: bool = False) -> list[AttemptRecord]:
-        """Empty if a row says as much, unless `always`. `outcome` is the request's."""
+    def details(self, outcome: str, *, in_full: bool = False) -> Details:
+        """What the request's row does not say. `in_full` describes even an only attempt."""
+        details = Details(self.cause, attempts=[*self._ended])
         if (last := self._running) is None:
-            return [*self._ended]
-        waited = (last.first_heard or last.started) - last.started
-        if always or self._ended or waited >= _SLOW_START_SECONDS or _was_cold(last):
-            return [*self._ended, self._describe(last, outcome, self.cause)]
-        return []
+            return details
+        if in_full or self._ended:
+            details.attempts.append(self._describe(last, outcome, self.cause))
+        elif _was_cold(last) or _was_slow(last):
+            only = self._describe(last, outcome, self.cause)
+            details.cold, details.load_ms = only.cold, only.load_ms
+            details.prompt_ms = only.prompt_ms
+        return details
 
     def _describe(self, attempt: Attempt, outcome: str, cause: str) -> AttemptRecord:
         ending, first = self.ending if isinstance(self.ending, Done) else None, attempt.first_heard
@@ -103,6 +107,10 @@ class AttemptLog:
 
 def _was_cold(attempt: Attempt) -> bool:
     return attempt.ticket is not None and not attempt.ticket.was_loaded
+
+
+def _was_slow(attempt: Attempt) -> bool:
+    return (attempt.first_heard or attempt.started) - attempt.started >= _SLOW_START_SECONDS
 
 
 def _load_and_prompt_ms(extra: bytes) -> tuple[int | None, int | None]:

@@ -20,6 +20,7 @@ from tokenferry.relay.usage.recorder import Charge, UsageRecorder
 from tokenferry.relay.workers.routing import Router
 from tokenferry.turn.events import Usage
 from tokenferry.turn.failure import Failure, Kind
+from tokenferry.turn.models import model_key
 
 
 class RequestRegistry:
@@ -65,7 +66,7 @@ class RequestRegistry:
                     self._recorder.record(*self._finish(handler))
         except BaseException as error:
             if handler is None:
-                row = refusal_row(caller, dialect, request, error)
+                row = refusal_row(caller, dialect, request, error, self._known_model)
                 self._recorder.record(row, caller, {}, used_credit=False)
                 if isinstance(error, Failure):
                     error.request_id = row.id
@@ -120,7 +121,13 @@ class RequestRegistry:
         request.body = b""
         self._recorder.history.ended(handler.progress)
         used_credit, unit = handler.slot.used_credit, request.operation.unit
-        return Charge(row_of(handler), handler.caller, handler.served(), used_credit, unit)
+        row = row_of(handler, self._known_model)
+        return Charge(row, handler.caller, handler.served(), used_credit, unit)
+
+    def _known_model(self, name: str) -> str:
+        """Any other name is the client's own text, which is never stored."""
+        key, offered = model_key(name), self._router.keys()
+        return key if key in offered or key in self._authenticator.claims else ""
 
 
 async def _reserve_units(request: ClientRequest, allowance: Allowance) -> None:

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections.abc import Callable
 from typing import Final
 
 import trio
@@ -12,16 +13,17 @@ from tokenferry.relay.requests.attempt_log import storable_names
 from tokenferry.relay.requests.handler import RequestHandler
 from tokenferry.relay.store.usage import Details, Row
 from tokenferry.relay.usage.end_users import end_user_of
-from tokenferry.runtime.terminal import printable
 from tokenferry.turn.causes import cause_of
 from tokenferry.turn.failure import Failure, Kind
-from tokenferry.turn.models import plain_name
 
 #: The outcome of a request that has not ended. No stored row has it.
 RUNNING: Final = "running"
+_NO_DETAILS: Final = Details()
+#: Gives what to record of the model that a request asked for, if it reached no worker.
+NameModel = Callable[[str], str]
 
 
-def row_of(handler: RequestHandler, *, running: bool = False) -> Row:
+def row_of(handler: RequestHandler, name_model: NameModel, *, running: bool = False) -> Row:
     request, caller, usage = handler.request, handler.caller, handler.usage
     first = handler.first_token
     row = Row(
@@ -42,31 +44,33 @@ def row_of(handler: RequestHandler, *, running: bool = False) -> Row:
     )
     if unit := request.operation.unit:
         setattr(row, unit, usage.units)
-    attempts, dropped = handler.log.records(row.outcome, always=running), handler.dropped
-    if attempts or dropped or handler.log.cause or caller.terms.end_users or not row.model:
-        row.details = details = _details(request, caller, served=bool(row.model))
-        details.cause, details.attempts = handler.log.cause, attempts
+    details = handler.log.details(row.outcome, in_full=running)
+    if dropped := handler.dropped:
         details.dropped = storable_names(dropped)
+    if not row.model:
+        details.model = name_model(request.model)
+    details.user = end_user_of(request, caller)
+    row.details = None if details == _NO_DETAILS else details
     if running and not handler.log.has_attempt:  # the wait that it is in has not been added yet
-        row.queue_ms = row.total_ms - sum(each.ended_ms - each.sent_ms for each in attempts)
+        row.queue_ms = row.total_ms - sum(a.ended_ms - a.sent_ms for a in details.attempts)
     return row
 
 
 def refusal_row(
-    caller: Caller, dialect: str, request: ClientRequest | None, error: BaseException
+    caller: Caller,
+    dialect: str,
+    request: ClientRequest | None,
+    error: BaseException,
+    name_model: NameModel,
 ) -> Row:
     """For a request that never came as far as a queue. `request` is None if it was not read."""
     row = Row(time.time(), secrets.token_hex(12), caller.key.id if caller.key else "", dialect, "")
-    row.details = _details(request, caller, served=False) if request else Details()
+    row.details = Details()
+    if request:
+        row.details.model = name_model(request.model)
+        row.details.user = end_user_of(request, caller)
     if isinstance(error, Failure):
         row.outcome, row.details.cause = error.kind.value, cause_of(error)
     else:
         row.outcome = Kind.INTERNAL.value if isinstance(error, Exception) else "hung_up"
     return row
-
-
-def _details(request: ClientRequest, caller: Caller, *, served: bool) -> Details:
-    return Details(
-        model="" if served else printable(plain_name(request.model)[:256]),
-        user=end_user_of(request) if caller.terms.end_users else "",
-    )

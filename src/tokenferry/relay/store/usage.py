@@ -53,12 +53,15 @@ class Details(Struct, omit_defaults=True, gc=False):
     """What a row has no column for. A plain request has none."""
 
     cause: str = ""
-    #: The model that was asked for, where no worker was.
+    #: The model that was asked for, if the relay knows it and it reached no worker.
     model: str = ""
     user: str = ""
     dropped: list[str] = []
-    #: Empty if there was only one, and the row says all that is known of it.
+    #: Empty if there was only one and it did not fail. The row and the fields below describe it.
     attempts: list[AttemptRecord] = []
+    cold: bool = False
+    load_ms: int | None = None
+    prompt_ms: int | None = None
 
 
 class Row(Struct, omit_defaults=True, gc=False):

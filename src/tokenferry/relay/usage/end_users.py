@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import Final
 
 from tokenferry.pipeline.request import ClientRequest
+from tokenferry.relay.access.caller import Caller
 from tokenferry.relay.store.usage import Row, UserGroup
 from tokenferry.runtime.terminal import printable
 
@@ -19,8 +20,10 @@ _HEADERS: Final = ("x-openwebui-user-email", "x-openwebui-user-id")
 _CLAUDE_CODE: Final = re.compile(r'(?:user_|\{"device_id":")([0-9a-f]{64})(?:_account_|")')
 
 
-def end_user_of(request: ClientRequest) -> str:
-    """Empty if the request names nobody."""
+def end_user_of(request: ClientRequest, caller: Caller) -> str:
+    """Empty if the request names nobody, or its key does not count end users."""
+    if not caller.terms.end_users:
+        return ""
     name = next(filter(None, map(request.header, _HEADERS)), request.user).strip()
     if device := _CLAUDE_CODE.match(name):
         return device[1]

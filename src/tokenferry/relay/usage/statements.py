@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Final
 
+import trio
 from msgspec import Struct
 
 from tokenferry.pipeline.operation import Unit
@@ -54,6 +55,7 @@ class Statements:
         self._store = store
         self._recorder = recorder
         self._asked = Windows()
+        self._one_at_a_time = trio.Lock()
 
     async def of(self, caller: Caller, by: Sequence[str], days: int) -> Statement:
         columns(by, _GROUPS)
@@ -78,7 +80,7 @@ class Statements:
 
     async def _usage(self, key: str, by: Sequence[str], days: int) -> list[Json]:
         rows: list[Json] = []
-        async with open_report(self._store, by, days, [key]) as next_page:
+        async with self._one_at_a_time, open_report(self._store, by, days, [key]) as next_page:
             while page := await next_page():
                 rows += page
                 if len(rows) > _MOST_ROWS:
