@@ -38,6 +38,7 @@ ALIASES: Final = {
     "relay.pages": "relay.web.pages",
     "relay.pages.admin": "relay.web.routes.pages fragment=admin_fragment",
     "relay.routes": "relay.web.routes",
+    "relay.routes.admin": "relay.web.routes.admin relay.web.routes.records",
     "relay.routes.context": "relay.web.routes.context Call=Context CALL_KEY=CONTEXT_KEY"
     " current_call=current_context",
     "relay.routes.gemini": "relay.web.routes.inference run=by_verb",

@@ -66,6 +66,11 @@ def read_leniently(dialect: Dialect, body: bytes, content_type: str = "") -> tup
         request = dialect.read(fields)
         request.dialect = dialect.name
         request.flex = fields.get("service_tier") == "flex" and dialect.name.startswith("openai.")
+        user = fields.get("safety_identifier") or fields.get("user")
+        if not user and type(metadata := fields.get("metadata")) is dict:
+            user = metadata.get("user_id")
+        if type(user) in (str, int):
+            request.user = str(user)[:256]
         # The body may hold more schemas than the neutral form, as in tools that are not allowed.
         for tools in filter(None, ([tool.schema for tool in request.tools], fields.get("tools"))):
             if len(written := dump(tools)) > MAX_TOOLS_SIZE:

@@ -20,6 +20,7 @@ from tokenferry.relay.web.routes import (
     media,
     pages,
     placement,
+    records,
     responses,
     service,
     textgen,
@@ -49,7 +50,7 @@ class RelayApp(QuickQuart):
         super().__init__("tokenferry.relay", static_folder=None)
         self.config["MAX_CONTENT_LENGTH"] = None  # routes read bodies themselves, within limits
         for_clients = inference, responses, compact, files, batches, editors, media, textgen
-        for module in (*for_clients, catalog, placement, service, workers, admin, pages):
+        for module in (*for_clients, catalog, placement, service, workers, admin, records, pages):
             self.register_blueprint(module.routes)
         self.before_request(self._admit)
         self.before_websocket(self._admit)

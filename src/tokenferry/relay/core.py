@@ -8,6 +8,7 @@ from tokenferry.link.liveness import TICK, WATCH_TICK
 from tokenferry.relay.access.authenticator import Authenticator
 from tokenferry.relay.admin.orders import Order, StopStreams, obey
 from tokenferry.relay.admin.overview import Overview, look, merge
+from tokenferry.relay.admin.timelines import REQUEST_QUESTION, Timelines
 from tokenferry.relay.batches.service import BatchService
 from tokenferry.relay.cluster.base import Backend, LocalParts
 from tokenferry.relay.hypercorn_patches.connection import Connections
@@ -19,6 +20,7 @@ from tokenferry.relay.settings import FIXED_AT_START, MIB, RelaySettings
 from tokenferry.relay.store.base import StoreError
 from tokenferry.relay.usage.metrics import Metrics
 from tokenferry.relay.usage.recorder import UsageRecorder
+from tokenferry.relay.usage.statements import Statements
 from tokenferry.relay.workers.absences import Absences
 from tokenferry.relay.workers.admission import WorkerAdmission
 from tokenferry.relay.workers.fleet import Fleet, Worker
@@ -51,6 +53,8 @@ class Relay:
         self.router = Router(self.fleet, self.authenticator, settings, self.absences)
         self.requests = RequestRegistry(self.router, self.authenticator, self.meter, self.recorder)
         self.handlers, self.budget = self.requests.active, self.requests.budget
+        self.timelines = Timelines(self.handlers, self.recorder, self.store, backend)
+        self.statements = Statements(self.store, self.recorder)
         used = self.id, self.requests, self.router, self.authenticator, self.store
         self.batches = BatchService(*used)
         self.responses = ResponseKeeper(
@@ -120,6 +124,8 @@ class Relay:
     async def _answer_relay(self, question: bytes) -> bytes:
         if question.startswith(HOSTS_QUESTION):
             return self.placer.answer_relay(question)
+        if question.startswith(REQUEST_QUESTION):
+            return self.timelines.answer_relay(question)
         return await self.responses.finder.answer_relay(question)
 
     async def _watch_busy_links(self) -> NoReturn:

@@ -155,6 +155,8 @@ class Request(Struct, kw_only=True):
     verbatim: bool = False
     #: It asks for OpenAI's flex tier: only capacity that nobody else wants.
     flex: bool = False
+    #: The end user whom it names, if any.
+    user: str = ""
 
     def object_to(self, failure: Failure) -> None:
         """Note something that could not be read, and leave it for an engine to judge."""

@@ -47,14 +47,16 @@ class _Bill(Struct):
     totals: list[tuple[usage.Group, usage.Totals]]
     credits: dict[str, usage.Credit]
     spent: list[tuple[tuple[str, str], int]]
+    user_totals: list[tuple[usage.UserGroup, usage.Totals]] = []
 
     @classmethod
     def of(cls, used: usage.Batch) -> "_Bill":
-        return cls(used.id, used.rows, [*used.totals.items()], used.credits, [*used.spent.items()])
+        spent, users = [*used.spent.items()], [*used.user_totals.items()]
+        return cls(used.id, used.rows, [*used.totals.items()], used.credits, spent, users)
 
     def as_usage(self) -> usage.Batch:
-        spent = Counter(dict(self.spent))
-        return usage.Batch(self.id, self.rows, dict(self.totals), self.credits, spent)
+        spent, users = Counter(dict(self.spent)), dict(self.user_totals)
+        return usage.Batch(self.id, self.rows, dict(self.totals), self.credits, spent, users)
 
 
 class _LineGroup:

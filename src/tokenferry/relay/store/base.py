@@ -60,9 +60,9 @@ class Store(ABC):
         """The same, without holding them all at once if the store can avoid it."""
         yield await self.totals(since_day)
 
-    @abstractmethod
-    def user_totals(self, since_day: str) -> AsyncGenerator[dict[UserGroup, Totals]]:
-        """In parts."""
+    async def user_totals(self, since_day: str) -> AsyncGenerator[dict[UserGroup, Totals]]:
+        """In parts. A store need not keep them."""
+        yield {}
 
     @abstractmethod
     async def rows(self, limit: int, wanted: RowFilter = EVERY_ROW) -> list[Row]:

@@ -11,6 +11,7 @@ from tokenferry.link.frames import Start, engine_headers
 from tokenferry.pipeline.prepare import Incoming, Outgoing
 from tokenferry.runtime.bodies import read_aside
 from tokenferry.runtime.logs import describe, log
+from tokenferry.turn.causes import cause_of
 from tokenferry.turn.events import Done, Dropped, Failed, Usage
 from tokenferry.turn.failure import Failure, Fault, Kind, too_long, uncarried
 from tokenferry.turn.models import PREFILL, Model
@@ -50,14 +51,19 @@ class Job:
                 self._monitor.look_again()
             if key := self._monitor.settings.engine_key:  # an engine's error may quote the request
                 failure.message = failure.message.replace(key, "[engine key]")
-            self._sender.put(Failed.of(failure))
+            self._fail(failure)
         except Unreachable:
             self._monitor.look_again()
-            self._sender.put(Failed(Kind.ENGINE_UNREACHABLE, "the worker cannot reach its engine"))
+            self._fail(Failure(Kind.ENGINE_UNREACHABLE, "the worker cannot reach its engine"))
         except Exception as error:  # one request's trouble must not end the link
             log.error("a job failed unexpectedly", error=describe(error))
             self._sender.put(Failed(Kind.ENGINE_ERROR, "the worker failed unexpectedly"))
         await self._sender.drain()
+
+    def _fail(self, failure: Failure) -> None:
+        write = log.warning if failure.kind.fault is Fault.WORKER else log.info
+        write("a request failed", model=self._start.model, cause=cause_of(failure))
+        self._sender.put(Failed.of(failure))
 
     async def _serve(self, body: bytes) -> None:
         incoming = await self._read(body)

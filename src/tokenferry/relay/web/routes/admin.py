@@ -8,23 +8,20 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from quart import Blueprint, Response
 
 from tokenferry.dialects.large.dumping import dump
-from tokenferry.dialects.wire import dumps, shaped
+from tokenferry.dialects.wire import shaped
 from tokenferry.relay.admin import manage
 from tokenferry.relay.admin.orders import CancelRequest, DrainWorker, Order
 from tokenferry.relay.batches.shapes import admin_batch
 from tokenferry.relay.store.records import RECORDS, Ban, Claim
-from tokenferry.relay.usage.report import as_csv, columns, open_report
 from tokenferry.relay.web.routes.admission import name_in_path
-from tokenferry.relay.web.routes.context import Context, already_sent, audience, json_response
+from tokenferry.relay.web.routes.context import Context, audience, json_response
 from tokenferry.runtime.bodies import run_aside
 from tokenferry.turn.failure import Failure, Kind, invalid
 from tokenferry.turn.models import model_key
-from tokenferry.turn.request import Json
 
 routes = Blueprint("admin", __name__)
 _RECORDS = {f"{shape.kind}s": shape for shape in RECORDS}
-_REPORT_TYPES: Final = {"json": "application/json", "csv": "text/csv; charset=utf-8"}
-#: About how many bytes a listed record or request takes.
+#: About how many bytes a listed record takes.
 _ITEM_SIZE: Final = 256
 T = TypeVar("T")
 
@@ -47,34 +44,6 @@ async def status(context: Context) -> Response:
     return json_response(await context.relay.overview())
 
 
-@routes.get("/admin/usage")
-async def usage(context: Context) -> Response:
-    query = context.incoming.args
-    by, style = query.getlist("by") or ["key"], query.get("format", "json").lower()
-    days: int | None = shaped(query.get("days"), int | None, "days")  # type: ignore[arg-type]
-    if style not in _REPORT_TYPES:
-        raise invalid("format", "must be json or csv")
-    header, exchange = columns(by), context.exchange
-
-    def text_of(page: list[Json], *, first: bool, last: bool) -> bytes:
-        if style == "csv":
-            return as_csv(header, page, with_header=first).encode()
-        return (b"[" if first else b",") + dumps(page)[1:-1] + b"]" * last
-
-    async with open_report(context.relay.store, by, days) as next_page:
-        page, following = await next_page(), await next_page()
-        text = text_of(page, first=True, last=not following)
-        if not following:
-            return Response(text, content_type=_REPORT_TYPES[style])
-        await exchange.start_stream(_REPORT_TYPES[style], more_at_once=True)
-        while following:
-            await exchange.write(text)
-            page, following = following, await next_page()
-            text = text_of(page, first=False, last=not following)
-    await exchange.end(text)
-    return already_sent()
-
-
 async def _listing(items: Sequence[T], describe: Callable[[T], object] = lambda x: x) -> Response:
     """For a list that may be long."""
     body = await run_aside(len(items) * _ITEM_SIZE, lambda: dump([describe(x) for x in items]))
@@ -86,11 +55,6 @@ def _limit(context: Context) -> int:
     if not 1 <= limit <= 10_000:
         raise invalid("limit", "must be between 1 and 10000")
     return limit
-
-
-@routes.get("/admin/requests")
-async def latest_requests(context: Context) -> Response:
-    return await _listing(await context.relay.store.rows(_limit(context)))
 
 
 @routes.get("/admin/batches")

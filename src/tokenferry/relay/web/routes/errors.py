@@ -66,6 +66,8 @@ async def render(error: Exception) -> Response:
     response = json_response(body, failure.kind.status)
     if failure.retry_after or failure.kind.status in (429, 503):
         response.headers["retry-after"] = str(failure.retry_after or 2)
+    if failure.request_id:
+        response.headers["x-request-id"] = failure.request_id
     if failure.kind is Kind.UNAUTHENTICATED:
         response.headers["www-authenticate"] = "Bearer"
     if isinstance(error, MethodNotAllowed):

@@ -23,13 +23,15 @@ _OUTCOMES: Final = (*NOT_FAILED, "failed", *Kind)
 _ROW_SIZE: Final = 400
 
 
-def _query(context: Context, *known: str) -> dict[str, str]:
+def _query(context: Context, *known: str, strict: bool = True) -> dict[str, str]:
     """The query's values. One that is empty, as a form sends it, counts as not given."""
     query: dict[str, str] = {}
     own_digest = context.caller.key and context.caller.key.digest
     for spelling, given in context.incoming.args.items(multi=True):
         name, value = spelling.lower(), given.strip()
         if name == "key" and digest(value) == own_digest:  # that is how it was let in
+            continue
+        if name not in known and not strict:
             continue
         if name not in known:
             message = f"`{name[:64]}` is not a parameter of this route; use {', '.join(known)}"
@@ -74,7 +76,9 @@ async def timeline(context: Context, id: str) -> Response:
 
 @routes.get("/admin/usage")
 async def usage(context: Context) -> Response:
-    query, store = _query(context, "by", "days", "key", "format"), context.relay.store
+    # Release 0.1.0 passed over other parameters, so programs may send some.
+    query = _query(context, "by", "days", "key", "format", strict=False)
+    store = context.relay.store
     by, style = [query.get("by", "key")], query.get("format", "json").lower()
     days = shaped(query["days"], int, "days") if "days" in query else None
     if style not in _REPORT_TYPES:
