@@ -9,7 +9,9 @@ import msgspec
 from cyclopts import Parameter
 from msgspec import Struct
 
+from tokenferry.cli.logins import saved_settings
 from tokenferry.relay.settings import RelaySettings
+from tokenferry.relay.store.records import Role
 from tokenferry.runtime import logs
 from tokenferry.runtime.settings import PREFIX, LogSettings, bare, load
 from tokenferry.worker.settings import WorkerSettings
@@ -42,18 +44,33 @@ def part(settings: Struct, shape: type[S]) -> S:
     return shape(**{name: values[name] for name in shape.__struct_fields__ if name in values})
 
 
-def _load(shape: type[Struct], config: str | None, flags: Mapping[str, object]) -> Struct:
+def _read(
+    shape: type[Struct], config: str | None, flags: Mapping[str, object], login: Role | None
+) -> Struct:
+    if login:
+        saved = functools.partial(saved_settings, [login])
+        return load(shape, config, flags, others=_ALL, saved=saved)
+    return load(shape, config, flags, others=_ALL)
+
+
+def _load(
+    shape: type[Struct], config: str | None, flags: Mapping[str, object], login: Role | None
+) -> Struct:
     logs.configure("info", "text")
-    settings = load(shape, config, flags, others=_ALL)
+    settings = _read(shape, config, flags, login)
     wanted = part(settings, LogSettings)
     logs.configure(wanted.log_level, wanted.log_format)
     return settings
 
 
 def load_settings(
-    shape: type[S], config: str | None = None, flags: Mapping[str, object] | None = None
+    shape: type[S],
+    config: str | None = None,
+    flags: Mapping[str, object] | None = None,
+    *,
+    login: Role | None = None,
 ) -> S:
-    return part(_load(combine(shape, LogSettings), config, flags or {}), shape)
+    return part(_load(combine(shape, LogSettings), config, flags or {}, login), shape)
 
 
 def _flag(field: msgspec.inspect.Field, *, positional: bool) -> inspect.Parameter | None:
@@ -81,11 +98,17 @@ def _flag(field: msgspec.inspect.Field, *, positional: bool) -> inspect.Paramete
 
 
 def with_settings(
-    shape: type[Struct], *, flags_of: type[Struct] | None = None, positional: str = ""
+    shape: type[Struct],
+    *,
+    flags_of: type[Struct] | None = None,
+    positional: str = "",
+    login: Role | None = None,
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Give a command a flag per setting, and call it with the settings as its first argument.
 
     `flags_of` narrows the flags, for a command that reads another's file but needs little of it.
+    `login` is the role of key that it needs. Its `relay_url` and `key` then default to those that
+    `tokenferry login` saved.
     A command with a `reload` parameter is given a function that reads the settings again.
     """
     whole = combine(shape, LogSettings, shape)  # last too, so that its own defaults win
@@ -114,8 +137,8 @@ def with_settings(
                     values[name] = ",".join(value)
             config = given.pop("config", None)
             if "reload" in parameters:
-                given["reload"] = lambda: part(load(whole, config, values, others=_ALL), shape)
-            command(part(_load(whole, config, values), shape), **given)
+                given["reload"] = lambda: part(_read(whole, config, values, login), shape)
+            command(part(_load(whole, config, values, login), shape), **given)
 
         del run.__wrapped__
         run.__signature__ = signature  # type: ignore[attr-defined]

@@ -6,7 +6,7 @@ A command's settings are one struct, from which its flags, their help and their 
 import difflib
 import os
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Final, TypeVar
 
@@ -38,8 +38,12 @@ def load(
     flags: Mapping[str, object] | None = None,
     *,
     others: Collection[str] = (),
+    saved: Callable[[Mapping[str, object]], Mapping[str, object]] = lambda given: {},
 ) -> S:
-    """`others` are the settings of other commands, which may share the environment."""
+    """`others` are the settings of other commands, which may share the environment.
+
+    `saved` is shown what was given, and returns values for what was not.
+    """
     kinds = _fields(inspect.type_info(shape))
     values: dict[str, object] = {}
     sources: dict[str, str] = {}
@@ -60,7 +64,7 @@ def load(
     for name, value in (flags or {}).items():
         values[name], sources[name] = _tidy(value, kinds[name], ""), f"--{name.replace('_', '-')}"
     try:
-        return msgspec.convert(values, shape, strict=False)
+        return msgspec.convert({**values, **saved(values)}, shape, strict=False)
     except msgspec.ValidationError as error:
         problem, _, path = str(error).partition(" - at `$.")
         path = path.rstrip("`")

@@ -33,7 +33,7 @@ class BatchSettings(Struct, kw_only=True):
     key: Annotated[str, about("A client key.", pattern=r"\A[ -~]*\Z")] = ""
 
 
-@with_settings(BatchSettings, positional="relay_url")
+@with_settings(BatchSettings, positional="relay_url", login="client")
 def batch(
     settings: BatchSettings,
     file: Annotated[Path, Parameter(help="Requests in OpenAI's batch format, one to a line.")],

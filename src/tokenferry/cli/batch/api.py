@@ -147,5 +147,5 @@ class BatchApi:
         except msgspec.DecodeError:
             said += f" {reply.reason_phrase}"
         if reply.status_code == 401:
-            said += "\nPass a client key with --key, or in TOKENFERRY_KEY."
+            said += "\nPass a client key with --key, or save one with `tokenferry login URL`."
         return Away(said) if reply.status_code in (429, 502, 503, 504) else UsageError(said)

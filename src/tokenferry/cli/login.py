@@ -1,0 +1,94 @@
+"""`tokenferry login` and `logout`."""
+
+import getpass
+import sys
+from typing import Annotated, Final
+
+from msgspec import Struct
+
+from tokenferry.cli import logins
+from tokenferry.cli.options import with_settings
+from tokenferry.cli.remote import Refused, Remote, RemoteSettings
+from tokenferry.relay.store.records import Role
+from tokenferry.runtime.addresses import is_loopback
+from tokenferry.runtime.settings import UsageError, about
+
+#: A route that only a key of that role may call.
+_ROUTES: Final[dict[Role, str]] = {
+    "client": "/v1/models",
+    "worker": "/probe/workers",
+    "admin": "/admin/status",
+}
+
+
+class LoginSettings(RemoteSettings, kw_only=True):
+    relay_url: Annotated[str, about("The relay's URL. Without it, list the saved logins.")] = ""
+
+
+class _AnyObject(Struct):
+    pass
+
+
+@with_settings(LoginSettings, positional="relay_url")
+def login(settings: LoginSettings) -> None:
+    """Save a relay's address and a key for the other commands. The key is asked for."""
+    if not settings.relay_url:
+        lines = [f"{each.url} as {each.role}" for each in logins.read()]
+        print("\n".join(lines) or "No login is saved. `tokenferry login URL` saves one.")
+        return
+    relay = Remote.of(settings)
+    if not (relay.address.secure or is_loopback(relay.address.host)):
+        print("This address has no TLS, so keys and prompts travel in the clear.", file=sys.stderr)
+    relay = relay._replace(key=relay.key or _ask_for_key())
+    new = logins.Login(relay.address.url, _role_of(relay), relay.key)
+    logins.write(
+        [new, *(old for old in logins.read() if (old.url, old.role) != (new.url, new.role))]
+    )
+    print(f"Logged in to {new.url} as {new.role}. Saved in {logins.path()}.")
+
+
+def logout(url: str | None = None) -> None:
+    """Forget saved logins. Their keys stay valid until the relay's operator removes them.
+
+    Parameters
+    ----------
+    url
+        The relay to forget. Default: all of them.
+    """
+    if url is None:
+        logins.write([])
+        print("No login is saved now.")
+        return
+    url = Remote.of(RemoteSettings(relay_url=url)).address.url
+    saved = logins.read()
+    if url not in (each.url for each in saved):
+        raise UsageError(f"no login is saved for {url}; `tokenferry login` lists them")
+    logins.write([each for each in saved if each.url != url])
+    print(f"Logged out of {url}.")
+
+
+def _ask_for_key() -> str:
+    try:
+        ask = sys.stdin.isatty()
+        typed = getpass.getpass("Key (none for an open relay): ") if ask else sys.stdin.readline()
+    except EOFError:
+        raise UsageError("no key was given") from None
+    key = typed.removeprefix("\ufeff").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UsageError("that holds a character that no key has; copy it again")
+    return key
+
+
+def _role_of(relay: Remote) -> Role:
+    """A relay answers 403 to a good key of another role."""
+    refusals = []
+    for role, route in _ROUTES.items():
+        try:
+            relay.get(route, _AnyObject)
+        except Refused as refusal:
+            if refusal.status != 403 and relay.key:
+                raise
+            refusals.append(refusal)
+        else:
+            return role
+    raise refusals[0]
