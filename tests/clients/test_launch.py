@@ -77,7 +77,7 @@ async def elsewhere(nursery):
 
 @pytest.fixture
 def asked(monkeypatch):
-    """The headers of each request that a relay has looked for a key in."""
+    """The path and the headers of each request that a relay has looked for a key in."""
     headers, secrets = [], admission._secrets
 
     def record(source):

@@ -76,11 +76,9 @@ def installed(request, tmp_path, built):
     source.mkdir()
     run([UV, "venv", "--no-project", "--python", program(f"python{version}"), venv])
     # No dependency may need building, which is what would call for a compiler.
-    wanted = (
-        ["--only-binary", ":all:", "--no-binary", "tokenferry"]
-        if form != "wheel"
-        else ["--only-binary", ":all:"]
-    )
+    wanted = ["--only-binary", ":all:"]
+    if form != "wheel":
+        wanted += ["--no-binary", "tokenferry"]
     package = git_url(source) if form == "git" else built[form]
     install = [UV, "pip", "install", "--python", venv, *wanted, package]
     persistently(lambda: run(install))

@@ -58,8 +58,8 @@ def saved_settings(roles: Sequence[Role], given: Mapping[str, object]) -> dict[s
         return {}
     logins, found = read(), {}
     fitting = [login for login in logins if login.role in roles]
-    # Any login says where the relay is, but only a worker's is leave to share this machine there.
-    places = fitting or ([] if "worker" in roles and len(roles) == 1 else logins)
+    # Any login says where the relay is, but a worker shares its machine only where it logged in.
+    places = fitting or ([] if list(roles) == ["worker"] else logins)
     if given.get("relay_url"):
         url = parse_url(str(given["relay_url"]), "the relay's URL", RELAY_PORT).url
     elif places:
