@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import trio.testing  # noqa: F401  (tests reach it as an attribute of trio)
 from hypothesis import settings
@@ -26,6 +28,12 @@ def _compile_builder_once(rule, append_unknown=True):
 
 
 Rule._compile_builder = _compile_builder_once
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_state_of_the_developers(tmp_path_factory):
+    """Their saved logins and their pause file are in this folder."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
 @pytest.fixture

@@ -24,12 +24,15 @@ _CONDA = {
     "whisper-server": ("whisper.cpp", "==1.8.3", "*"),
     "nginx": ("nginx", "1.31.*", "*"),
     "valkey-server": ("valkey-server", "9.*", "*"),
+    "python3.11": ("python", "3.11.*", "*"),
+    "python3.15": ("python", "3.15.*", "*_cp315"),
     "node": ("nodejs", "22.*", "*"),
 }
 _NPM = {
     "codex": ("@openai/codex", "0.177.3"),
     "claude": ("@anthropic-ai/claude-code", "2.1.358"),
     "gemini": ("@google/gemini-cli", "0.72.0"),
+    "opencode": ("opencode-ai", "1.19.5"),
 }
 _VLLM = "vllm==0.35.0"
 _PIPER = "piper-tts[http]==1.8.0"

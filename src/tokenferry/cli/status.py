@@ -19,7 +19,7 @@ class StatusSettings(Struct, kw_only=True):
     key: Annotated[str, about("An admin key.", pattern=r"\A[ -~]*\Z")] = ""
 
 
-@with_settings(StatusSettings, positional="relay_url")
+@with_settings(StatusSettings, positional="relay_url", login="admin")
 def status(
     settings: StatusSettings, *, json: Annotated[bool, Parameter(help="Print JSON.")] = False
 ) -> None:

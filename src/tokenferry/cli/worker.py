@@ -15,7 +15,7 @@ from tokenferry.worker.owner import follow_pause_file, is_paused, report_activit
 from tokenferry.worker.settings import PauseSettings, WorkerSettings
 
 
-@with_settings(WorkerSettings, positional="relay_url")
+@with_settings(WorkerSettings, positional="relay_url", login="worker")
 def worker(settings: WorkerSettings) -> None:
     """Share this machine's engines through a relay. No port is opened here."""
     raise_file_limit()

@@ -67,6 +67,7 @@ def model_entry(listing: Listing) -> Json:
         "owned_by": "tokenferry",
         "instances": listing.instances,
         "context_length": listing.model.context,
+        "max_completion_tokens": listing.model.max_output,
         "abilities": listed(listing.model.abilities),
     }
 
