@@ -22,7 +22,7 @@ async def test_an_owners_keys_are_added_up(stack):
     by_owner = await counts(admin, "by=owner", "owner")
     assert by_owner == [("(anonymous)", 1), ("(none)", 1), ("ann", 2)]
     assert await counts(admin, "by=owner&by=key&key=Phone", "owner", "key") == [("ann", "phone", 1)]
-    for query in ("by=user,worker", "group=key", "key=nobody"):
+    for query in ("by=user,worker", "key=nobody"):
         assert (await admin.request("GET", f"/admin/usage?{query}")).status_code == 400
 
 

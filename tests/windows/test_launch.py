@@ -6,12 +6,12 @@ import signal
 import sys
 
 import pytest
-from tests.windows.test_wine import ON_A_TERMINAL, command, wine  # noqa: F401
-from tests.windows.wine import windows_path
 
 from tests.support.keys import new_key
 from tests.support.processes import run, started
 from tests.support.stack import in_thread
+from tests.windows.test_wine import ON_A_TERMINAL, command, wine  # noqa: F401
+from tests.windows.wine import windows_path
 
 pytestmark = [pytest.mark.real, pytest.mark.slow]
 

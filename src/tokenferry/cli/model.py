@@ -4,7 +4,6 @@ import time
 from typing import Annotated, Final
 from urllib.parse import quote
 
-import httpx2
 import msgspec
 from cyclopts import App, Parameter
 from rich import progress
@@ -12,15 +11,14 @@ from rich.console import Console
 
 from tokenferry.cli.common import print_json, print_table
 from tokenferry.cli.options import with_settings
-from tokenferry.cli.status import StatusSettings
+from tokenferry.cli.remote import AdminSettings, Remote
 from tokenferry.link.pulls import gigabytes
 from tokenferry.relay.placement.views import HolderView, WantedView
-from tokenferry.runtime.addresses import RELAY_PORT, is_loopback, parse_url
 from tokenferry.runtime.settings import UsageError
 from tokenferry.runtime.terminal import printable
 
 models = App(name="model", help="Say what the fleet should hold.")
-with_relay = with_settings(StatusSettings)
+with_relay = with_settings(AdminSettings, login="admin")
 
 Which = Annotated[str, Parameter(help="As for `ollama pull`, such as qwen3:8b.")]
 _PATH: Final = "/admin/models"
@@ -30,7 +28,7 @@ _LOOK_SECONDS: Final = 0.5
 @models.command
 @with_relay
 def add(
-    settings: StatusSettings,
+    settings: AdminSettings,
     model: Which,
     *,
     replicas: Annotated[
@@ -39,16 +37,15 @@ def add(
     wait: Annotated[bool, Parameter(help="Show progress until the pulls have ended.")] = True,
 ) -> None:
     """Have workers pull a model. Adding it again retries, updates, or changes the number."""
-    with _client(settings) as relay:
-        reply = _ask(relay, "POST", _PATH, {"name": model, "replicas": replicas})
-        view = msgspec.json.decode(reply, type=WantedView)
-        if not wait:
-            _show([view])
-            return
-        try:
-            view = _follow(relay, view)
-        except KeyboardInterrupt:
-            raise UsageError("the pull goes on; `tokenferry model remove` ends it") from None
+    relay = Remote.of(settings)
+    view = relay.ask("POST", _PATH, WantedView, {"name": model, "replicas": replicas})
+    if not wait:
+        _show([view])
+        return
+    try:
+        view = _follow(relay, view)
+    except KeyboardInterrupt:
+        raise UsageError("the pull goes on; `tokenferry model remove` ends it") from None
     if view.short:
         later = "It stays wanted, and is pulled when a worker can take it."
         raise UsageError(f"{view.name} is on {view.ready} of {view.replicas}. {view.short} {later}")
@@ -62,11 +59,10 @@ def add(
 @models.command(name="list")
 @with_relay
 def list_models(
-    settings: StatusSettings, *, json: Annotated[bool, Parameter(help="Print JSON.")] = False
+    settings: AdminSettings, *, json: Annotated[bool, Parameter(help="Print JSON.")] = False
 ) -> None:
     """List the wanted models, and the workers that hold them."""
-    with _client(settings) as relay:
-        views = _views(relay)
+    views = _views(Remote.of(settings))
     if json:
         print_json(msgspec.to_builtins(views))
     elif views:
@@ -77,14 +73,14 @@ def list_models(
 
 @models.command
 @with_relay
-def remove(settings: StatusSettings, model: Which) -> None:
+def remove(settings: AdminSettings, model: Which) -> None:
     """Stop wanting a model. Workers stop pulling it, and delete the copies that they pulled."""
-    with _client(settings) as relay:
-        _ask(relay, "DELETE", f"{_PATH}/{quote(model.strip().removeprefix('https://'))}")
+    name = quote(model.strip().removeprefix("https://"))
+    Remote.of(settings).ask("DELETE", f"{_PATH}/{name}", object)
     print(printable(f"{model} is no longer wanted. Workers delete the copies that they pulled."))
 
 
-def _follow(relay: httpx2.Client, view: WantedView) -> WantedView:
+def _follow(relay: Remote, view: WantedView) -> WantedView:
     """Bars on a terminal, and otherwise a line for each change of state."""
     console, name = Console(), view.name
     label = progress.TextColumn("{task.description}", markup=False)
@@ -127,32 +123,5 @@ def _show(views: list[WantedView]) -> None:
             print(printable(f"{view.name}: {view.short}"))
 
 
-def _views(relay: httpx2.Client) -> list[WantedView]:
-    return msgspec.json.decode(_ask(relay, "GET", _PATH), type=list[WantedView])
-
-
-def _client(settings: StatusSettings) -> httpx2.Client:
-    relay = parse_url(settings.relay_url, "the relay's URL", RELAY_PORT)
-    headers = {"authorization": f"Bearer {settings.key}"} if settings.key else {}
-    return httpx2.Client(
-        base_url=relay.url, headers=headers, timeout=30, trust_env=not is_loopback(relay.host)
-    )
-
-
-def _ask(relay: httpx2.Client, method: str, path: str, body: object = None) -> bytes:
-    host = relay.base_url.netloc.decode()
-    try:
-        reply = relay.request(method, path, json=body)
-    except httpx2.HTTPError as error:
-        raise UsageError(f"cannot reach {host}: {error}") from None
-    if reply.status_code in (401, 403):
-        raise UsageError(
-            "pass an admin key with --key; `tokenferry key add NAME --role admin` makes one"
-        )
-    try:
-        said = reply.json()
-        if reply.is_success:
-            return reply.content
-        raise UsageError(said["error"]["message"])
-    except (ValueError, LookupError, TypeError):
-        raise UsageError(f"no relay answers at {host} (HTTP {reply.status_code})") from None
+def _views(relay: Remote) -> list[WantedView]:
+    return relay.get(_PATH, list[WantedView])

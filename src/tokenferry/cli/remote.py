@@ -1,7 +1,9 @@
 """Short questions to a running relay."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, NamedTuple, Self, TypeVar
+from urllib.parse import urlencode
 
 import httpx2
 import msgspec
@@ -16,6 +18,10 @@ T = TypeVar("T")
 class RemoteSettings(Struct, kw_only=True):
     relay_url: Annotated[str, about("The relay's URL.")] = f"127.0.0.1:{RELAY_PORT}"
     key: Annotated[str, about("A key from the relay's operator.", pattern=r"\A[ -~]*\Z")] = ""
+
+
+class AdminSettings(RemoteSettings, kw_only=True):
+    key: Annotated[str, about("An admin key.", pattern=r"\A[ -~]*\Z")] = ""
 
 
 class Refused(UsageError):
@@ -42,15 +48,22 @@ class Remote(NamedTuple):
         address = parse_url(settings.relay_url, "the relay's URL", RELAY_PORT)
         if keyed := re.fullmatch(r"(.*)/k/([^/]+)", address.path, re.IGNORECASE):
             return cls(address._replace(path=keyed[1]), keyed[2])
-        return cls(address, settings.key)
+        return cls(address, settings.key.strip())
 
-    def get(self, path: str, shape: type[T]) -> T:
+    def get(self, path: str, shape: type[T], query: Mapping[str, object] | None = None) -> T:
+        """Values of `query` that are None are left out."""
+        given = {name: str(value) for name, value in (query or {}).items() if value is not None}
+        return self.ask("GET", f"{path}?{urlencode(given)}" if given else path, shape)
+
+    def ask(self, method: str, path: str, shape: type[T], body: object = None) -> T:
         origin = self.address.origin
         try:
-            reply = httpx2.get(
+            reply = httpx2.request(
+                method,
                 self.address.url + path,
+                json=body,
                 headers={"authorization": f"Bearer {self.key}"} if self.key else {},
-                timeout=30,
+                timeout=httpx2.Timeout(10, read=120),  # a report may take long
                 follow_redirects=False,
                 trust_env=not is_loopback(self.address.host),
             )

@@ -8,10 +8,9 @@ from urllib.parse import quote
 import msgspec
 from cyclopts import Parameter
 
-from tokenferry.cli.asking import ask
 from tokenferry.cli.common import print_json, print_table
 from tokenferry.cli.options import with_settings
-from tokenferry.cli.status import StatusSettings
+from tokenferry.cli.remote import AdminSettings, Remote
 from tokenferry.relay.admin.timelines import ListedRequest, RequestTimeline
 from tokenferry.relay.requests.rows import RUNNING
 from tokenferry.relay.store.usage import UNITS, AttemptRecord
@@ -21,9 +20,9 @@ from tokenferry.runtime.terminal import printable
 AsJson = Annotated[bool, Parameter(help="Print JSON.")]
 
 
-@with_settings(StatusSettings, positional="relay_url")
+@with_settings(AdminSettings, positional="relay_url", login="admin")
 def request(
-    settings: StatusSettings,
+    settings: AdminSettings,
     id: Annotated[str, Parameter(help="Its x-request-id header, or its id in a list or the log.")],
     *,
     json: AsJson = False,
@@ -32,7 +31,7 @@ def request(
     if not id.strip(" ."):
         raise UsageError("name a request by its id; `tokenferry requests` lists them")
     path = f"/admin/requests/{quote(id.strip(), safe='')}"
-    found = ask(settings.relay_url, settings.key, path, {}, RequestTimeline)
+    found = Remote.of(settings).get(path, RequestTimeline)
     if json:
         print_json(msgspec.to_builtins(found))
         return
@@ -44,9 +43,9 @@ def request(
         print(f"{_seconds(ms):>10}  {printable(what)}")
 
 
-@with_settings(StatusSettings, positional="relay_url")
+@with_settings(AdminSettings, positional="relay_url", login="admin")
 def requests(
-    settings: StatusSettings,
+    settings: AdminSettings,
     *,
     client: Annotated[str | None, Parameter(help="Only this key's, by name or id.")] = None,
     user: Annotated[str | None, Parameter(help="Only this end user's.")] = None,
@@ -60,9 +59,7 @@ def requests(
     """List the requests that have ended, newest first."""
     query = {"key": client, "user": user, "model": model, "worker": worker, "outcome": outcome}
     page = {"limit": limit, "before": before}
-    found = ask(
-        settings.relay_url, settings.key, "/admin/requests", query | page, list[ListedRequest]
-    )
+    found = Remote.of(settings).get("/admin/requests", list[ListedRequest], query | page)
     if json:
         print_json(msgspec.to_builtins(found))
         return

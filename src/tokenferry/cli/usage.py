@@ -5,11 +5,10 @@ from typing import Annotated, Literal
 import msgspec
 from cyclopts import Parameter
 
-from tokenferry.cli.asking import WrongRole, ask
 from tokenferry.cli.common import on_store, print_json, print_table
 from tokenferry.cli.keys import with_store
 from tokenferry.cli.options import load_settings
-from tokenferry.cli.status import StatusSettings
+from tokenferry.cli.remote import Refused, Remote, RemoteSettings
 from tokenferry.relay.settings import RelaySettings
 from tokenferry.relay.store.base import Store
 from tokenferry.relay.store.records import Key
@@ -43,7 +42,7 @@ def usage(
     """Report requests, tokens, seconds, characters and pictures. Days are UTC."""
     if flags := {name: value for name, value in (("relay_url", url), ("key", key)) if value}:
         query = {"by": by and ",".join(by), "days": days, "key": client}
-        _ask_relay(load_settings(StatusSettings, None, flags), query, format)
+        _ask_relay(flags, query, format)
         return
     groups = by or ["key"]
 
@@ -61,14 +60,19 @@ def usage(
     on_store(settings, print_report)
 
 
-def _ask_relay(relay: StatusSettings, query: Json, style: Style) -> None:
-    url, key = relay.relay_url, relay.key
+def _ask_relay(flags: Json, query: Json, style: Style) -> None:
+    """A saved admin key is used before a saved client key."""
+    relay = Remote.of(load_settings(RemoteSettings, None, flags, login="admin"))
+    if not relay.key:
+        relay = Remote.of(load_settings(RemoteSettings, None, flags, login="client"))
     try:
-        own = None if query["key"] else ask(url, key, "/usage", query, Statement)
-    except WrongRole:
+        own = None if query["key"] else relay.get("/usage", Statement, query)
+    except Refused as refusal:
+        if refusal.status != 403:  # which is what a key of another role gets
+            raise
         own = None
     if own is None:
-        rows = ask(url, key, "/admin/usage", query, list[Json])
+        rows = relay.get("/admin/usage", list[Json], query)
         _print(columns([query["by"] or "key"]), rows, style)
     elif style == "json":
         print_json(msgspec.to_builtins(own))
