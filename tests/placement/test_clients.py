@@ -108,4 +108,5 @@ async def test_the_model_command(lab):
     assert "is on 1 of 2. It lacks 1 worker: no other is connected." in said
     assert f"{name}  1 of 2  a: ready" in (await command("list"))[1]
     assert (await command("remove", name))[0] == 0
-    assert await command("remove", name) == (1, "tokenferry: no model of that name is wanted\n")
+    status, said = await command("remove", name)
+    assert status == 1 and said.endswith("says: no model of that name is wanted\n")
