@@ -5,13 +5,16 @@ import statistics
 from typing import Final
 
 import trio
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from tokenferry.dialects.abilities import listed
 from tokenferry.link.frames import Gpu
+from tokenferry.link.status import GpuReading, WhyUnused
+from tokenferry.pipeline.attempts import State
 from tokenferry.relay.requests.handler import Handlers
 from tokenferry.relay.usage.history import History, Sample
 from tokenferry.relay.workers.fleet import Fleet, Worker, handle_of
+from tokenferry.scheduler import Seat
 from tokenferry.turn.models import plain_name
 
 #: The oldest requests are the ones that an admin is looking for.
@@ -31,11 +34,33 @@ class WorkerView(Struct):
     gpus: tuple[Gpu, ...]
     kinds: list[str]
     models: list[str]
+    #: Those that can serve, or could if it were not drained.
     slots: int
     busy: int
     tokens_per_second: float | None
     relay: str
     suspect: bool = False
+    #: By name, its models that get no requests, each with a `link.status.WhyUnused`.
+    unused: dict[str, str] = {}
+    #: In the order of `gpus`. Empty until it has said.
+    gpu_readings: tuple[GpuReading, ...] = ()
+
+
+class DepartedView(Struct):
+    """A worker that has left. `DELETE /admin/departed/ID` forgets it."""
+
+    id: str
+    name: str
+    caller: str
+    owner: str | None
+    trusted: bool
+    gpus: tuple[Gpu, ...]
+    #: The last that it offered.
+    models: list[str]
+    #: Unix time.
+    last_seen: float
+    #: In the relay's own words, such as "no heartbeat".
+    why: str
 
 
 class RequestView(Struct):
@@ -52,7 +77,10 @@ class RequestView(Struct):
 
 
 class Load(Struct):
-    """Of one model. Slots that an engine shares between models count for each."""
+    """Of one model. Slots that an engine shares between models count for each.
+
+    A worker that gets no requests for the model is not counted.
+    """
 
     workers: int = 0
     slots: int = 0
@@ -69,6 +97,25 @@ class Overview(Struct):
     in_flight: int
     requests: list[RequestView]
     history: list[Sample]
+    #: The latest first.
+    departed: list[DepartedView] = []
+
+
+def _can_serve(worker: Worker, model_name: str) -> bool:
+    """A drained worker's slots are still shown, since answers may be running in them."""
+    return (worker.unused or {}).get(model_name) in (None, WhyUnused.DRAINED)
+
+
+def _slots(worker: Worker) -> int:
+    return sum(
+        structs.replace(offer, models=models).capacity
+        for offer in worker.offers
+        if (models := tuple(m for m in offer.models if _can_serve(worker, m.name)))
+    )
+
+
+def _counts(seat: Seat) -> bool:
+    return not seat.engine.remote and _can_serve(handle_of(seat.engine).worker, seat.model.name)
 
 
 def _worker_view(worker: Worker, relay_id: str) -> WorkerView:
@@ -86,11 +133,13 @@ def _worker_view(worker: Worker, relay_id: str) -> WorkerView:
         worker.gpus,
         sorted({offer.kind for offer in worker.offers}),
         [plain_name(model.name) for offer in worker.offers for model in offer.models],
-        sum(offer.capacity for offer in worker.offers),
+        _slots(worker),
         sum(engine.busy for engine in engines),
         round(speed, 1) if speed else None,
         relay_id,
         worker.suspect,
+        {plain_name(name): why for name, why in (worker.unused or {}).items() if worker.offers},
+        worker.gpu_readings,
     )
 
 
@@ -98,7 +147,7 @@ def look(relay_id: str, fleet: Fleet, handlers: Handlers, history: History) -> O
     """This relay's own workers and requests."""
     loads = {}
     for key, pool in fleet.scheduler.pools.items():
-        seats = [seat for seat in pool.seats.values() if not seat.engine.remote]
+        seats = list(filter(_counts, pool.seats.values()))
         workers = {handle_of(seat.engine).worker for seat in seats}
         busy, slots = sum(seat.load[0] for seat in seats), sum(seat.load[1] for seat in seats)
         abilities = listed(frozenset().union(*(seat.model.abilities for seat in seats)))
@@ -110,7 +159,7 @@ def look(relay_id: str, fleet: Fleet, handlers: Handlers, history: History) -> O
             handler.caller.key.name if handler.caller.key else handler.caller.address,
             handler.request.model,
             handler.request.dialect.name,
-            handler.worker or None,
+            None if handler.machine.state is State.WAITING else handler.worker or None,
             handler.transcript.tokens,
             round(now - handler.arrived, 1),
             handler.request.units,

@@ -19,6 +19,7 @@ from tokenferry.link.frames import (
     Report,
     Start,
 )
+from tokenferry.link.status import MOST_UNUSED, Gauges, GpuReading, WhyUnused
 from tokenferry.relay.access.caller import Caller
 from tokenferry.scheduler import Engine, Outcome, Scheduler, Seat, Ticket
 from tokenferry.turn.events import Event
@@ -84,13 +85,23 @@ class Worker(ABC):
         #: By engine id, what is to be `Engine.lent_elsewhere`.
         self.lent_elsewhere: dict[int, dict[str, int]] = {}
         self.gpus: tuple[Gpu, ...] = ()
+        #: Its latest word of them, in the same order.
+        self.gpu_readings: tuple[GpuReading, ...] = ()
         self.since = time.time()
         #: Why it left, once it has.
         self.why_left = ""
         self.offers: list[EngineOffer] = []
+        #: The names of the models that it offered beyond an untrusted worker's bounds.
+        self.passed_over: list[str] = []
+        #: By name, the models that it was last told will get no requests. None until it is told.
+        self.unused: dict[str, WhyUnused] | None = None
         self.engines: dict[int, Engine] = {}
         #: Engines that are not on offer, kept so that the answers they still write are counted.
         self.withdrawn: dict[int, Engine] = {}
+
+    @property
+    def model_names(self) -> list[str]:
+        return _names(self.offers)
 
     @abstractmethod
     def start(self, job: Job, start: Start, body: bytes) -> None:
@@ -135,6 +146,10 @@ def handle_of(engine: Engine) -> EngineHandle:
     return engine.handle
 
 
+def _names(offers: list[EngineOffer]) -> list[str]:
+    return list(dict.fromkeys(model.name for offer in offers for model in offer.models))
+
+
 def _bounded(offers: list[EngineOffer]) -> list[EngineOffer]:
     def bound(model: Model) -> Model:
         most = _UNTRUSTED_SLOTS // _UNTRUSTED_MODELS
@@ -156,6 +171,11 @@ def _without_slots(offer: EngineOffer) -> EngineOffer:
     return structs.replace(offer, slots=0, models=models)
 
 
+def _note_gauges(worker: Worker, report: Report) -> None:
+    if isinstance(report, Gauges):
+        worker.gpu_readings = report.gpus[: len(worker.gpus)]
+
+
 class Fleet:
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
@@ -165,7 +185,7 @@ class Fleet:
         #: Called after that, with each model key that the worker has lost and its engine's id.
         self.on_offered: Callable[[Worker, dict[str, int]], None] = lambda worker, gone: None
         #: Each is called with every report from one of this relay's own workers.
-        self.on_report: list[Callable[[Worker, Report], None]] = []
+        self.on_report: list[Callable[[Worker, Report], None]] = [_note_gauges]
         #: The workers that are watched closely, because they have jobs.
         self.watched: set[Worker] = set()
         self._suspects: set[Worker] = set()
@@ -190,7 +210,12 @@ class Fleet:
 
     def offer(self, worker: Worker, offers: list[EngineOffer]) -> None:
         now = trio.current_time()
-        worker.offers = offers = offers if worker.trusted else _bounded(offers)
+        if worker.trusted or offers is worker.offers:
+            worker.offers = offers
+        else:
+            names, worker.offers = _names(offers), _bounded(offers)
+            offers, kept = worker.offers, set(worker.model_names)
+            worker.passed_over = [name for name in names if name not in kept][:MOST_UNUSED]
         gone = {key: id for id, engine in worker.engines.items() for key in engine.seats}
         offered = {offer.id: offer for offer in offers if offer.models and not worker.drained}
         self.on_offer(worker)
