@@ -4,6 +4,7 @@ import itertools
 import json
 
 import msgspec
+import pynvml
 import pytest
 import trio
 
@@ -15,7 +16,6 @@ from tokenferry.link import frames
 from tokenferry.link.frames import Farewell, Gpu, Leaving, Piece, Start
 from tokenferry.turn.events import Done, Failed
 from tokenferry.turn.failure import Kind
-from tokenferry.worker import gpus
 from tokenferry.worker.backoff import delays
 from tokenferry.worker.core import Worker
 from tokenferry.worker.settings import WorkerSettings
@@ -205,8 +205,8 @@ async def test_a_relay_that_is_always_leaving_gets_few_links(stack, clock):
 async def test_gpus_reach_the_relay(stack, screen, monkeypatch):
     def memory(card):
         if card:
-            raise gpus.pynvml.NVMLError(gpus.pynvml.NVML_ERROR_NOT_SUPPORTED)
-        return gpus.pynvml.c_nvmlMemory_t(total=24 * 2**30)
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        return pynvml.c_nvmlMemory_t(total=24 * 2**30)
 
     driver = {
         "nvmlInit": lambda: None,
@@ -217,7 +217,7 @@ async def test_gpus_reach_the_relay(stack, screen, monkeypatch):
         "nvmlDeviceGetMemoryInfo": memory,
     }
     for name, function in driver.items():
-        monkeypatch.setattr(gpus.pynvml, name, function)
+        monkeypatch.setattr(pynvml, name, function)
     relay, _ = await stack.simple()
     [worker] = relay.core.fleet.workers.values()
     assert worker.gpus == (Gpu("Card 0", 24 * 2**30), Gpu("Card 1", 0))
