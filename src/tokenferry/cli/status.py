@@ -1,6 +1,7 @@
 """`tokenferry status`."""
 
-from typing import Annotated
+import time
+from typing import Annotated, Final
 
 import httpx2
 import msgspec
@@ -9,9 +10,11 @@ from msgspec import Struct
 
 from tokenferry.cli.common import print_json, print_table
 from tokenferry.cli.options import with_settings
-from tokenferry.relay.admin.overview import Overview, RequestView, WorkerView
+from tokenferry.relay.admin.overview import DepartedView, Overview, RequestView, WorkerView
 from tokenferry.runtime.addresses import RELAY_PORT, is_loopback, parse_url
 from tokenferry.runtime.settings import UsageError, about
+
+_DEPARTED_SHOWN: Final = 50
 
 
 class StatusSettings(Struct, kw_only=True):
@@ -52,11 +55,14 @@ def status(
                 w.slots,
                 w.busy,
                 w.tokens_per_second,
-                ", ".join(w.models),
+                _models(w),
             )
             for w in now.workers
         ),
     )
+    if now.departed:
+        print()
+        _print_departed(now.departed)
     if now.requests:
         print()
         print_table(
@@ -67,6 +73,26 @@ def status(
                 for r in now.requests
             ),
         )
+
+
+def _print_departed(departed: list[DepartedView]) -> None:
+    shown = sorted(departed, key=lambda w: not w.trusted)[:_DEPARTED_SHOWN]
+    print_table(
+        "Workers that have left",
+        ("id", "name", "owner", "last seen", "why", "models"),
+        ((w.id, w.name, w.owner, _local(w.last_seen), w.why, ", ".join(w.models)) for w in shown),
+    )
+    if more := len(departed) - len(shown):
+        print(f"And {more:,} more, which --json lists.")
+
+
+def _local(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(moment))
+
+
+def _models(worker: WorkerView) -> str:
+    unused = {name: f"{name} (unused: {why})" for name, why in worker.unused.items()}
+    return ", ".join(({name: name for name in worker.models} | unused).values())
 
 
 def _asked(request: RequestView) -> str:

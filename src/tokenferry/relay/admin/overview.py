@@ -5,13 +5,14 @@ import statistics
 from typing import Final
 
 import trio
-from msgspec import Struct, structs
+from msgspec import Struct, convert, structs
 
 from tokenferry.dialects.abilities import listed
 from tokenferry.link.frames import Gpu
 from tokenferry.link.status import GpuReading, WhyUnused
 from tokenferry.pipeline.attempts import State
 from tokenferry.relay.requests.handler import Handlers
+from tokenferry.relay.store.records import Visit
 from tokenferry.relay.usage.history import History, Sample
 from tokenferry.relay.workers.fleet import Fleet, Worker, handle_of
 from tokenferry.scheduler import Seat
@@ -141,6 +142,10 @@ def _worker_view(worker: Worker, relay_id: str) -> WorkerView:
         {plain_name(name): why for name, why in (worker.unused or {}).items() if worker.offers},
         worker.gpu_readings,
     )
+
+
+def departed_view(visit: Visit) -> DepartedView:
+    return convert(visit, DepartedView, from_attributes=True)
 
 
 def look(relay_id: str, fleet: Fleet, handlers: Handlers, history: History) -> Overview:

@@ -6,19 +6,34 @@ from typing import Final
 
 import prometheus_client as prometheus
 from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client.registry import Collector
 
 from tokenferry.relay.store.usage import UNITS, Row
 
-#: Strangers choose model names, so any after these many are counted as "other".
+OTHER: Final = "other"
+#: Strangers choose model names, so any after these many are counted as `OTHER`.
 _MOST_MODELS: Final = 100
 _SECONDS: Final = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+
+
+class FirstNames:
+    """Bounds a label: the first so many names stand for themselves, and the rest are `OTHER`."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._names: set[str] = set()
+
+    def label(self, name: str) -> str:
+        if len(self._names) < self._most:
+            self._names.add(name)
+        return name if name in self._names else OTHER
 
 
 class Metrics:
     def __init__(self) -> None:
         self._registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
-        self._models: set[str] = set()
+        self._models = FirstNames(_MOST_MODELS)
         counter = functools.partial(Counter, registry=registry)
         labels = "dialect", "outcome"
         self._requests = counter("tokenferry_requests", "Requests that ended.", labels)
@@ -37,13 +52,14 @@ class Metrics:
     def watch(self, name: str, about: str, value: Callable[[], float]) -> None:
         Gauge(f"tokenferry_{name}", about, registry=self._registry).set_function(value)
 
+    def add(self, collector: Collector) -> None:
+        self._registry.register(collector)
+
     def observe(self, row: Row) -> None:
         self._requests.labels(row.dialect, row.outcome).inc()
         if not row.attempts:
             return
-        if len(self._models) < _MOST_MODELS:
-            self._models.add(row.model)
-        model = row.model if row.model in self._models else "other"
+        model = self._models.label(row.model)
         for kind, count in (("input", row.input), ("output", row.output), ("cached", row.cached)):
             if count:
                 self._tokens.labels(model, kind).inc(count)

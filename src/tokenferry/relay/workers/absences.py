@@ -43,6 +43,11 @@ class Absences:
         sighting = self._sightings.get(key)
         return sighting.left if sighting else None
 
+    def models(self, since: float) -> dict[str, bool]:
+        """By key, whether a trusted worker offers each model that one has since that Unix time."""
+        lately = (s for s in self._sightings.values() if s.left is None or s.left > since)
+        return {sighting.id: sighting.left is None for sighting in lately}
+
     def note(self, worker: Worker, gone: dict[str, int]) -> None:
         """A worker's offers have changed. `gone` has the models that it lost, and their engines."""
         if not worker.trusted:

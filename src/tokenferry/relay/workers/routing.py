@@ -9,6 +9,7 @@ from msgspec import structs
 
 from tokenferry.dialects import editors
 from tokenferry.dialects.editors.infill import FILLS
+from tokenferry.link.status import WhyUnused
 from tokenferry.pipeline.attempts import Queue
 from tokenferry.pipeline.operation import GENERATE, Billed
 from tokenferry.pipeline.request import ClientRequest
@@ -53,6 +54,7 @@ class Router:
         self._aliases = {
             model_key(n): (n, models) for n, models in settings.aliases.items() if not _is_glob(n)
         }
+        self._aliased_to = {model_key(m) for models in settings.aliases.values() for m in models}
 
     def _targets(self, name: str, caller: Caller) -> list[tuple[str, bool]]:
         """Model keys in order of preference, each with whether only trusted workers will do."""
@@ -72,7 +74,17 @@ class Router:
     def _reserved(self, key: str, caller: Caller) -> bool:
         if caller.terms.private and "private" not in self._waived:
             return True
+        return self._is_claimed(key)
+
+    def _is_claimed(self, key: str) -> bool:
         return key in self._authenticator.claims and "claimed" not in self._waived
+
+    def why_unused(self, key: str, *, trusted: bool) -> WhyUnused | None:
+        """Why no caller's `_targets` could lead to a worker's model, if none could."""
+        if not trusted and self._is_claimed(key):
+            return WhyUnused.CLAIMED
+        caught = key in self._aliases or (not trusted and matches(key, self._globs))
+        return WhyUnused.ALIASED if caught and key not in self._aliased_to else None
 
     def _guards_tools(self, request: ClientRequest, caller: Caller) -> bool:
         opted_in = request.untrusted_tools or caller.terms.untrusted_tools

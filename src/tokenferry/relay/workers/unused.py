@@ -1,0 +1,23 @@
+"""Telling a worker which of its models get no requests, so that its owner is not left guessing."""
+
+import itertools
+
+from tokenferry.link.status import MOST_UNUSED, Unused, WhyUnused
+from tokenferry.relay.workers.fleet import Worker
+from tokenferry.relay.workers.routing import Router
+from tokenferry.turn.models import model_key
+
+
+def tell_unused(worker: Worker, router: Router) -> None:
+    """Call whenever its offers, the claims or the settings may have changed."""
+    if worker.remote or not worker.offers:
+        return
+    unused = dict.fromkeys(worker.passed_over, WhyUnused.TOO_MANY)
+    for name in worker.model_names:
+        if why := router.why_unused(model_key(name), trusted=worker.trusted):
+            unused[name] = why
+        elif worker.drained:
+            unused[name] = WhyUnused.DRAINED
+    if unused != worker.unused:
+        worker.unused = unused
+        worker.tell(Unused(dict(itertools.islice(unused.items(), MOST_UNUSED))))
