@@ -1,7 +1,7 @@
 """Time to first token in multi-turn chats on a simulated mixed fleet, beside two baselines.
 
-Exits with 1 unless, on every seed, tokenferry's median is at most half of each baseline's and its
-p99 is no worse. With --real, counts the cache hits on two real llama-servers instead.
+Exits with 1 unless, on every seed, tokenferry's median and p99 are at most half of each
+baseline's. With --real, counts the cache hits on two real llama-servers instead.
 """
 
 import argparse
@@ -27,7 +27,7 @@ class Score(NamedTuple):
         return cls(cuts[49], cuts[98], cached)
 
     def beats(self, other: "Score") -> bool:
-        return self.median <= other.median / 2 and self.p99 <= other.p99
+        return self.median <= other.median / 2 and self.p99 <= other.p99 / 2
 
 
 def scores(seed: int, thinking: float, rate: float, chats: int) -> list[Score]:

@@ -6,6 +6,7 @@ waits at its engine under the two baselines, and in the scheduler's queue under 
 
 import heapq
 import itertools
+import math
 import random
 from collections import OrderedDict, deque
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from tokenferry.scheduler import Demand, Engine, Outcome, Scheduler, Ticket
+from tokenferry.scheduler.holds import LONGEST_HOLD
 from tokenferry.turn.measure import measure
 from tokenferry.turn.models import Model
 from tokenferry.turn.request import Message, Request, Text
@@ -129,6 +131,11 @@ def tokenferry(clock: Clock, machines: list[Machine], chance: random.Random) -> 
         demand = Demand("m", size.needs, Demand.context_class(size.tokens))
         ticket = Ticket(demand, str(turn.chat), handle=turn, tokens=size.tokens, marks=size.marks)
         start(scheduler.submit(ticket, clock.now))
+        if ticket.seat is None:  # a relay ticks each second, which matters only to one that waits
+            clock.after(math.ceil(clock.now + LONGEST_HOLD) - clock.now + 1e-6, tick)
+
+    def tick() -> None:
+        start(scheduler.tick(clock.now))
 
     return place
 

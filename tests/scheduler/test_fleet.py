@@ -15,6 +15,12 @@ def test_a_mixed_fleet_answers_sooner_than_under_either_baseline(thinking):
         assert all(map(ours.beats, baselines)), (ours, baselines)
 
 
+def test_with_cold_caches_the_tail_is_still_halved():
+    rate = fleet.LOAD * simulation.capacity(30)
+    _, baseline, ours = fleet.scores(0, 30, rate, chats=500)
+    assert ours.p99 <= baseline.p99 / 2 and ours.median < baseline.median
+
+
 def test_no_decision_looks_at_every_worker_or_request():
     """Counts calls, which load cannot disturb. A scan would make thousands."""
 

@@ -44,7 +44,8 @@ def test_equal_engines_share_the_load(scene):
 def test_a_much_faster_engine_fills_before_a_slow_one_starts(scene):
     scene.join("slow", slots=2, speed=10)
     scene.join("fast", slots=2, speed=100)
-    assert [place(scene.ask()) for _ in range(5)] == ["fast", "fast", "slow", "slow", None]
+    tickets = [scene.ask() for _ in range(5)]
+    assert list(map(place, tickets)) == ["fast", "fast", "slow", "slow", None]
 
 
 def test_long_prompts_go_to_the_fast_reader_and_long_answers_to_the_fast_writer(scene):

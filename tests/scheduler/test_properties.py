@@ -7,11 +7,14 @@ import pytest
 
 from tests.scheduler.kit import FAILED, FINE, Scene, at_speed, model
 from tokenferry.scheduler import Outcome, QueueFull
+from tokenferry.scheduler.holds import LONGEST_HOLD
 
 NAMES, ABILITIES = "abc", ("tools", "vision")
 
 
 class Storm(Scene):
+    PAUSES = (0.1, 3, 40)
+
     def __init__(self, seed):
         super().__init__(max_waiting=12, max_waiting_per_caller=6)
         self.chance = random.Random(seed)
@@ -21,6 +24,7 @@ class Storm(Scene):
         self.hosts = {}
         self.yielding_share = self.chance.choice([0, 0.3, 0.6])
         self.seen = Counter()
+        self.held = {}
 
     def some(self, things, share=0.5):
         return [thing for thing in things if self.chance.random() < share]
@@ -76,7 +80,8 @@ class Storm(Scene):
             self.finish(chance.choice(tickets), chance.choice([speed, FAILED, FAILED, Outcome()]))
 
     def time_passes(self):
-        self.wait(self.chance.choice([0.1, 3, 40]))
+        self.wait(self.chance.choice(self.PAUSES))
+        assert all(self.now < t.arrived + LONGEST_HOLD for t in self.scheduler.holds.tickets)
 
     def finish(self, ticket, outcome):
         if ticket in self.hosts or ticket in self.queued:
@@ -116,22 +121,40 @@ class Storm(Scene):
             self.queued.remove(ticket)
             self.hosts[ticket] = ticket.seat.engine
             self.seen["grants"] += 1
-        busy = Counter(self.hosts.values())
+        self.check_holds()
+        reserved = Counter(hold.reserve.engine for hold in self.held.values())
+        busy = Counter(self.hosts.values()) + reserved
+        queued = [ticket for ticket in self.queued if ticket not in self.held]
         for engine, (slots, _) in self.offers.items():
             assert engine.busy == busy[engine], "a slot was lost"
             assert busy[engine] <= slots or engine not in fresh, "a slot was granted twice"
             self.seen["rests"] += engine.resting
-        for ticket in self.queued:
+        for ticket in queued:
             matches = self.may_serve(ticket.demand)
             assert all(busy[e] >= self.offers[e][0] for e in matches), "waits beside a free seat"
-            firm = Counter(e for t, e in self.hosts.items() if not t.demand.yields)
+            firm = Counter(e for t, e in self.hosts.items() if not t.demand.yields) + reserved
             kept_out = all(firm[e] >= self.offers[e][0] for e in matches)
             assert kept_out or ticket.demand.yields, "waits beside a slot that is only lent"
             assert self.scheduler.can_serve(ticket.demand) == bool(matches)
             assert (ticket.waiting, ticket.seat) == (True, None)
         assert all(not t.waiting and t.seat.engine is e for t, e in self.hosts.items())
         assert not any(ticket.waiting or ticket.seat for ticket in self.ended)
-        assert sum(pool.waiting for pool in self.scheduler.pools.values()) == len(self.queued)
+        assert sum(pool.waiting for pool in self.scheduler.pools.values()) == len(queued)
+
+    def check_holds(self):
+        before, self.held = self.held, dict(self.scheduler.holds.tickets)
+        for ticket, hold in before.items():
+            if ticket in self.hosts:
+                self.seen["awaited" if ticket.seat is hold.awaited else "given up"] += 1
+        queueing = {t.demand.model for t in self.queued if t.waiting and not t.demand.yields}
+        for ticket, hold in self.held.items():
+            assert ticket in self.queued and not (ticket.waiting or ticket.seat)
+            assert not (ticket.demand.yields or ticket.retry)
+            assert ticket.demand.model not in queueing, "a slot is idle while others queue"
+            if ticket not in before:
+                able = self.may_serve(ticket.demand)
+                assert hold.awaited.engine in able and hold.reserve.engine in able
+                assert hold.reserve.engine.busy <= hold.reserve.engine.slots
 
     def blow(self, steps):
         events = {
@@ -146,11 +169,61 @@ class Storm(Scene):
             self.check()
 
 
-@pytest.mark.parametrize("first_seed", range(0, 150, 50))
-def test_no_slot_is_lost_or_doubled_and_nothing_is_left_behind(first_seed):
+class MixedStorm(Storm):
+    """Engines keep to their speeds and have slots to spare, so that holds are common."""
+
+    SPEEDS = (20, 200, 2000)
+    PAUSES = (0.1, 1, 3)
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        for speed in self.SPEEDS * 2:
+            models = (model(name, *ABILITIES) for name in NAMES)
+            self.join("e", *models, slots=3, speed=speed)
+        self.granted.clear()  # the requests that measured them
+
+    def an_engine_leaves(self):
+        if self.chance.random() < 0.2:
+            super().an_engine_leaves()
+
+    def finish(self, ticket, outcome):
+        if ticket in self.hosts and self.chance.random() < 0.9:
+            outcome = self.outcome_on(self.hosts[ticket])
+        super().finish(ticket, outcome)
+
+    def outcome_on(self, engine):
+        return at_speed(self.SPEEDS[list(self.offers).index(engine) % len(self.SPEEDS)])
+
+
+class EvenStorm(MixedStorm):
+    SPEEDS = (200, 300, 390)
+
+    def outcome_on(self, engine):
+        return at_speed(self.chance.uniform(200, 390))
+
+    def finish(self, ticket, outcome):
+        Storm.finish(self, ticket, self.outcome_on(None))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_among_engines_of_about_one_speed_no_request_is_held(seed):
+    storm = EvenStorm(seed)
+    storm.check_holds = lambda: storm.seen.update(held=len(storm.scheduler.holds.tickets))
+    storm.blow(300)
+    assert storm.seen["grants"] and not storm.seen["held"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "first_seed", "common"),
+    [
+        *((Storm, seed, ("grants", "refusals", "rests", "displacements")) for seed in (0, 50, 100)),
+        (MixedStorm, 0, ("awaited", "given up")),
+    ],
+)
+def test_no_slot_is_lost_or_doubled_and_nothing_is_left_behind(kind, first_seed, common):
     seen = Counter()
     for seed in range(first_seed, first_seed + 50):
-        storm = Storm(seed)
+        storm = kind(seed)
         storm.blow(300)
         left = [*storm.offers, *storm.queued, *storm.hosts]
         for thing in storm.chance.sample(left, len(left)):
@@ -159,17 +232,20 @@ def test_no_slot_is_lost_or_doubled_and_nothing_is_left_behind(first_seed):
         storm.wait(300)
         assert len(set(storm.ended)) == len(storm.ended)
         assert (storm.scheduler.pools, storm.scheduler._rests) == ({}, [])
-        assert not storm.scheduler.loans.by_engine
+        assert not (storm.scheduler.loans.by_engine or storm.scheduler.holds.by_engine)
         assert not any(engine.busy or engine.seats for engine in storm.offers)
         seen += storm.seen
-    assert min(seen[kind] for kind in ("grants", "refusals", "rests", "displacements")) > 50
+    assert min(seen[each] for each in common) > 50, seen
 
 
+@pytest.mark.parametrize("kind", [Storm, MixedStorm])
 @pytest.mark.parametrize("seed", range(20))
-def test_every_request_is_served_once_an_able_engine_stays(seed):
-    storm = Storm(seed)
+def test_every_request_is_served_once_an_able_engine_stays(seed, kind):
+    storm = kind(seed)
     storm.blow(200)
     storm.join("able", *(model(name, *ABILITIES) for name in NAMES))
+    storm.check()
+    storm.wait(LONGEST_HOLD)
     storm.check()
     while storm.hosts:
         storm.finish(storm.chance.choice(list(storm.hosts)), FINE)

@@ -12,12 +12,14 @@ _UNMEASURED: Final = 1000.0
 READING_RATIO: Final = 25
 _SMOOTHING: Final = 0.3
 #: A second of reading counts as several: its client sees nothing, and other streams slow down.
-_READING_WEIGHT: Final = 4
+READING_WEIGHT: Final = 4
 #: A prompt put into an overflowing cache pushes out a conversation with about so many turns to go.
 _TURNS_AHEAD: Final = 8
 _MISS_SMOOTHING: Final = 0.1
 #: Misses are forgotten with time, since a seat that is avoided has no way to show a hit.
 _MISS_HALF_LIFE: Final = 120.0
+#: Long beside one answer, and short beside a change in traffic.
+_CROWDING_HALF_LIFE: Final = 20.0
 #: What loading a model is taken to cost, and twice that if it may evict one that is in use.
 _LOAD_SECONDS: Final = 10.0
 #: Enough to lose a tie against a worker on this relay, and no more.
@@ -109,10 +111,14 @@ class Seat:
         self.last_granted = -float("inf")
         self.writing_speed: float | None = None
         self.reading_speed: float | None = None
+        #: How long an answer lately holds its slot.
+        self.answer_seconds: float | None = None
         #: Its engine says how much of a prompt was cached, so that none means a miss.
         self.reports_cache = False
         self._missed = 0.0
         self._missed_at = 0.0
+        self._full = False
+        self._crowding, self._crowding_at = 0.0, engine.joined
         #: Where its pool has filed it.
         self.traits: Traits | None = None
         self.rank: tuple[float, int] | None = None
@@ -148,12 +154,22 @@ class Seat:
         rate = self.miss_rate(now)
         self._missed, self._missed_at = rate + _MISS_SMOOTHING * (missed - rate), now
 
+    def crowding(self, now: float) -> float:
+        """The part of the time for which it has lately been full."""
+        kept = math.exp2((self._crowding_at - now) / _CROWDING_HALF_LIFE)
+        return self._crowding * kept + self._full * (1 - kept)
+
+    def note_crowding(self, now: float) -> None:
+        """Call after its rank may have come or gone."""
+        if (full := self.rank is None) != self._full:
+            self._crowding, self._crowding_at, self._full = self.crowding(now), now, full
+
     def cost(self, unread: float, to_write: float, miss_rate: float = 0) -> float:
         """The seconds in which it is expected to finish a request, with reading weighted."""
         engine = self.engine
         writing = self.writing_speed or _UNMEASURED
         reading = unread / (self.reading_speed or writing * READING_RATIO)
-        seconds = reading * _READING_WEIGHT * (1 + _TURNS_AHEAD * miss_rate) + to_write / writing
+        seconds = reading * READING_WEIGHT * (1 + _TURNS_AHEAD * miss_rate) + to_write / writing
         seconds *= 1 + engine.busy / self.load[1]  # streams share the GPU
         if not self.loaded:
             seconds += _LOAD_SECONDS * (2 if engine.busy else 1)

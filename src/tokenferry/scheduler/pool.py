@@ -28,6 +28,8 @@ class Pool:
     def __init__(self) -> None:
         self.seats: dict[int, Seat] = {}
         self._by_engine: dict[int, Seat] = {}
+        #: The few that write fastest, which a request may wait for.
+        self._fastest: dict[Seat, float] = {}
         self.lanes: dict[Traits, Lane] = {}
         self.queues: dict[Demand, FairQueue] = {}
         self.ledger = Ledger()
@@ -80,6 +82,7 @@ class Pool:
             del self.lanes[seat.traits]
         del self.seats[seat.id], self._by_engine[seat.engine.id]
         seat.traits = seat.rank = None
+        self._fastest.pop(seat, None)
         self._matches.clear()
         self._served.clear()
 
@@ -125,6 +128,31 @@ class Pool:
             if (seat := self.seats.get(seat_id)) and seat.rank and seat.traits in matches:
                 seats.append(seat)
         return [seat for seat in seats if seat.engine.id not in demand.avoid]
+
+    def note_speed(self, seat: Seat, speed: float) -> None:
+        fastest = self._fastest
+        if seat.traits and (len(fastest) < _SHORTLIST or speed > min(fastest.values())):
+            fastest[seat] = speed
+            if len(fastest) > _SHORTLIST:
+                del fastest[min(fastest, key=fastest.__getitem__)]
+        elif seat in fastest:
+            fastest[seat] = speed
+
+    def full_seats(self, demand: Demand, favourites: dict[int, int]) -> list[Seat]:
+        """The matches worth waiting for: the fastest, and those that know the prompt."""
+        matches = self.matches(demand)
+        return [
+            seat
+            for seat in (*self._fastest, *map(self.seats.get, favourites))
+            if seat and not seat.rank and seat.traits in matches
+            if seat.engine.id not in demand.avoid
+        ]
+
+    def least_wanted(self, like: Seat, demand: Demand) -> Seat:
+        """The worst free seat in the lane of a free one."""
+        assert like.traits is not None
+        worst_first = (self.seats[id] for _, id in reversed(self.lanes[like.traits].free))
+        return next(seat for seat in worst_first if seat.engine.id not in demand.avoid)
 
     def seats_on(self, engines: Iterable[Engine], demand: Demand) -> list[Seat]:
         """The seats that match on these engines, free or not."""

@@ -27,12 +27,12 @@ class Demand(NamedTuple):
 
 
 class Ticket:
-    """One attempt at a request: waiting, then running on `seat`, then released or displaced."""
+    """One attempt at a request: waiting or held, running on `seat`, then released or displaced."""
 
     __slots__ = (
         *("arrived", "cached", "caller", "demand", "handle", "marks", "max_tokens", "priority"),
         *("retry", "seat", "tokens", "urgent", "waiting", "was_loaded"),
-        *("displaced", "loss", "on_displaced"),
+        *("displaced", "loss", "may_hold", "on_displaced"),
     )  # fmt: skip
 
     def __init__(
@@ -47,6 +47,7 @@ class Ticket:
         marks: Sequence[tuple[int, int]] = (),
         retry: bool = False,
         urgent: bool = False,
+        may_hold: bool = True,
     ) -> None:
         self.demand = demand
         self.caller = caller
@@ -60,6 +61,9 @@ class Ticket:
         self.retry = retry
         #: It goes ahead of its caller's others that are not. Other callers lose nothing by that.
         self.urgent = urgent
+        #: It may pass over a free seat, to wait a moment for a faster one.
+        self.may_hold = may_hold and not (retry or urgent or demand.yields)
+        #: It is in a queue, which one that is held is not.
         self.waiting = False
         self.arrived = 0.0
         self.seat: Seat | None = None

@@ -12,6 +12,7 @@ from tokenferry.relay.access.caller import Caller
 from tokenferry.relay.requests.replies import ClientReply
 from tokenferry.relay.workers.routing import Router
 from tokenferry.scheduler import Demand, QueueFull, Ticket
+from tokenferry.scheduler.holds import LONGEST_HOLD
 from tokenferry.turn.failure import Failure, Kind
 
 #: How often a waiting request checks that something could still serve it.
@@ -50,8 +51,9 @@ class SlotWait:
         try:
             ticket = self._join_first(queue.avoid) or await self._join_for_comeback()
             if ticket.seat is None:
+                queued = ticket.waiting  # one that is only held has gone ahead of nobody
                 ticket = await self._wait_in_queue(ticket, since, reply)
-                self.used_credit |= caller.has_credit and not self._request.yields
+                self.used_credit |= queued and caller.has_credit and not self._request.yields
             return ticket
         finally:
             self.seconds += trio.current_time() - since
@@ -144,6 +146,7 @@ class SlotWait:
             marks=request.measure.marks,
             retry=self._queue.after is not None,
             urgent=request.fills,
+            may_hold=self._router.settings.queue_timeout >= 2 * LONGEST_HOLD,
         )
         self.ticket.on_displaced = self._on_grant
         try:
