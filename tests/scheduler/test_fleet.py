@@ -10,9 +10,8 @@ from benchmarks.survival import decisions, fleet, simulation
 @pytest.mark.parametrize("thinking", [0, 10])
 def test_a_mixed_fleet_answers_sooner_than_under_either_baseline(thinking):
     rate = fleet.LOAD * simulation.capacity(thinking)
-    for seed in range(2):
-        *baselines, ours = fleet.scores(seed, thinking, rate, chats=250)
-        assert all(map(ours.beats, baselines)), (ours, baselines)
+    *baselines, ours = fleet.scores(0, thinking, rate, chats=1000)  # fewer leave a p99 to chance
+    assert all(map(ours.beats, baselines)), (ours, baselines)
 
 
 def test_with_cold_caches_the_tail_is_still_halved():
