@@ -10,7 +10,8 @@ from benchmarks.survival import decisions, fleet, simulation
 @pytest.mark.parametrize("thinking", [0, 10])
 def test_a_mixed_fleet_answers_sooner_than_under_either_baseline(thinking):
     rate = fleet.LOAD * simulation.capacity(thinking)
-    *baselines, ours = fleet.scores(0, thinking, rate, chats=1000)  # fewer leave a p99 to chance
+    # In a shorter run, the first minute, before any speed is known, would decide the p99.
+    *baselines, ours = fleet.scores(0, thinking, rate, chats=1000)
     assert all(map(ours.beats, baselines)), (ours, baselines)
 
 
