@@ -10,6 +10,7 @@ PACKAGES = {
     "curl": "curl",
     "git": "git",
     "nginx": "/usr/sbin/nginx",
+    "prometheus": "promtool",
     "systemd": "systemd-analyze",
     "wine": "wine",
 }

@@ -6,8 +6,9 @@ import trio
 
 from tokenferry.link.liveness import TICK, WATCH_TICK
 from tokenferry.relay.access.authenticator import Authenticator
+from tokenferry.relay.admin.fleet_metrics import FleetMetrics
 from tokenferry.relay.admin.orders import Order, StopStreams, obey
-from tokenferry.relay.admin.overview import Overview, look, merge
+from tokenferry.relay.admin.overview import Overview, departed_view, look, merge
 from tokenferry.relay.admin.timelines import REQUEST_QUESTION, Timelines
 from tokenferry.relay.batches.service import BatchService
 from tokenferry.relay.cluster.base import Backend, LocalParts
@@ -23,8 +24,10 @@ from tokenferry.relay.usage.recorder import UsageRecorder
 from tokenferry.relay.usage.statements import Statements
 from tokenferry.relay.workers.absences import Absences
 from tokenferry.relay.workers.admission import WorkerAdmission
+from tokenferry.relay.workers.departures import Departures
 from tokenferry.relay.workers.fleet import Fleet, Worker
 from tokenferry.relay.workers.routing import Router
+from tokenferry.relay.workers.unused import tell_unused
 from tokenferry.runtime.logs import log
 from tokenferry.runtime.process import raise_file_limit
 from tokenferry.scheduler import Scheduler
@@ -50,6 +53,7 @@ class Relay:
         self.admission = WorkerAdmission(self.authenticator, self.check_capacity)
         self.fleet = Fleet(Scheduler())
         self.absences = Absences(self.store, self.fleet)
+        self.departures = Departures(self.store, self.fleet, self.id)
         self.router = Router(self.fleet, self.authenticator, settings, self.absences)
         self.requests = RequestRegistry(self.router, self.authenticator, self.meter, self.recorder)
         self.handlers, self.budget = self.requests.active, self.requests.budget
@@ -80,6 +84,8 @@ class Relay:
         watch("held_bytes", "Bodies and replies held in memory.", lambda: self.budget.held)
         kept = self.responses.holder.memory
         watch("kept_response_bytes", "Responses kept in memory.", lambda: kept.size)
+        watch("problems", "The problems that /healthz lists.", lambda: len(self.problems()))
+        self.metrics.add(FleetMetrics(self._look, self.router, self.absences, self.departures))
         # Their names in earlier releases.
         self.gate, self.books, self.flights = self.authenticator, self.recorder, self.handlers
 
@@ -110,6 +116,7 @@ class Relay:
             for model in self.authenticator.claims:  # their workers return after a restart
                 self.fleet.expect_back(model)
             await nursery.start(self.absences.keep_saved)
+            await nursery.start(self.departures.keep_saved)
             await nursery.start(self.responses.run)
             await nursery.start(self.batches.run)
             nursery.start_soon(self.placer.run)
@@ -158,9 +165,13 @@ class Relay:
             if worker.caller:
                 self.admission.review(worker, worker.caller)
             self._claim_models(worker)
+        for worker in self.fleet.own_workers():  # once every claim is made
+            tell_unused(worker, self.router)
 
     def _note_offer(self, worker: Worker) -> None:
         self._claim_models(worker)
+        tell_unused(worker, self.router)
+        self.departures.note(worker)
         if not worker.remote:
             self.backend.worker_changed(worker)
 
@@ -175,7 +186,9 @@ class Relay:
     async def overview(self) -> Overview:
         """Of the whole cluster, if there is one."""
         others = await self.backend.others()
-        return merge([self._look(), *others])
+        now = merge([self._look(), *others])
+        now.departed = list(map(departed_view, self.departures.listed(now.relays)))
+        return now
 
     async def order(self, order: Order) -> bool:
         """Returns whether any relay had what the order names."""
@@ -202,11 +215,13 @@ class Relay:
             await self.backend.drain(self.requests.idle)
         for handler in list(self.handlers.values()):
             handler.stop(Failure(Kind.UNAVAILABLE, "the relay shut down", retry_after=1))
+        self.departures.close()
         for worker in self.fleet.own_workers():
             worker.dismiss("the relay is shutting down", final=False)
         with trio.move_on_after(1):
             await self.requests.idle()
             await self.absences.save()
+            await self.departures.save()
 
     def hurry(self) -> None:
         """Bring a drain's deadline forward to now."""

@@ -26,6 +26,7 @@ from tokenferry.worker.notices import say
 from tokenferry.worker.pulls.puller import Puller
 from tokenferry.worker.roster import check_key, monitors_of
 from tokenferry.worker.settings import WorkerSettings
+from tokenferry.worker.status import GpuReporter, UnusedNotices
 
 _FIRST_DELAY: Final = 0.25
 _LONGEST_DELAY: Final = 15.0
@@ -111,10 +112,15 @@ class Worker:
 
     async def run(self) -> None:
         """Raises `UsageError` if the relay refuses this worker for good."""
+        gauges, unused = GpuReporter(self.report), UnusedNotices(self.offers)
+        self.on_linked.append(gauges.linked)
+        self.on_notice.append(unused.hear)
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self.poller.run)
                 nursery.start_soon(self._follow_pauses)
+                nursery.start_soon(gauges.run)
+                nursery.start_soon(unused.run)
                 for monitor in self.stations:
                     if self.paused:
                         await monitor.pause()

@@ -2,13 +2,14 @@
 
 from cyclopts import App, Parameter
 
-from tokenferry.cli.deploy import site, units
+from tokenferry.cli.deploy import alerts, site, units
 
 deploy = App(
     name="deploy",
-    help="Print nginx and systemd files.",
+    help="Print files for nginx, systemd and Prometheus.",
     default_parameter=Parameter(negative=()),
 )
+deploy.command(alerts.alerts)
 deploy.command(site.nginx)
 deploy.command(units.relay)
 deploy.command(units.worker)

@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar, Final, Literal
 
 from msgspec import Meta, Struct, field
 
+from tokenferry.link.frames import Gpu
 from tokenferry.turn.models import Name
 
 Role = Literal["client", "worker", "admin"]
@@ -159,4 +160,38 @@ class Wanted(Record, kw_only=True):
     failed: dict[str, FailedPull] = {}
 
 
-RECORDS: Final[tuple[type[Record], ...]] = (Key, Invite, Redemption, Ban, Claim, Sighting, Wanted)
+class Visit(Record, kw_only=True):
+    """A worker's latest link. The id is the same for all its links."""
+
+    kind = "visit"
+    name: str
+    caller: str
+    owner: str | None
+    trusted: bool
+    gpus: tuple[Gpu, ...]
+    models: list[str]
+    relay: str
+    link: str
+    last_seen: float
+    #: Why it left. Empty while it is linked, and so also if its relay was killed.
+    why: str = ""
+
+
+class Pulse(Record, kw_only=True):
+    """When the relay with this id last said that it had workers."""
+
+    kind = "pulse"
+    time: float
+
+
+RECORDS: Final[tuple[type[Record], ...]] = (
+    Key,
+    Invite,
+    Redemption,
+    Ban,
+    Claim,
+    Sighting,
+    Wanted,
+    Visit,
+    Pulse,
+)

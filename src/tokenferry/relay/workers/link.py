@@ -132,7 +132,8 @@ class LinkedWorker(Worker):
 
     def _leave(self) -> None:
         self.secret = b""
-        self.why_left = self._farewell.reason if self._farewell else "the connection closed"
+        unsaid = "no heartbeat" if self._end.liveness.dead else "the connection closed"
+        self.why_left = self._farewell.reason if self._farewell else self.why_left or unsaid
         self._fleet.leave(self)
         for job in list(self._jobs.values()):
             job.lose(Kind.WORKER_SILENT if self._end.liveness.dead else Kind.WORKER_LOST)
@@ -203,7 +204,7 @@ class LinkedWorker(Worker):
             case frames.Beat(received):
                 self._end.replay.confirm(received)
             case Farewell():
-                self.secret = b""
+                self.secret, self.why_left = b"", "stopped by its owner"
             case _ if isinstance(frame, frames.Report):
                 for listener in self._fleet.on_report:
                     listener(self, frame)

@@ -91,7 +91,8 @@ def _refusal(rejection: trio_websocket.ConnectionRejected) -> Exception:
     except (msgspec.DecodeError, ValueError, LookupError, TypeError, RecursionError):
         said = ""
     if status == 401 or (status == 403 and said):  # a bare 403 is some proxy's, and may pass
-        return UsageError(f"the relay refused this worker: {said or status}. Check --key.")
+        advice = " Check --key." if status == 401 else ""
+        return UsageError(f"the relay refused this worker: {said or status}.{advice}")
     if 300 <= status < 400:
         return Disconnected(f"it redirects ({status}); its URL probably starts with https://")
     return Disconnected(f"it answered {status}: {said or 'is that the URL of a tokenferry relay?'}")

@@ -130,7 +130,7 @@ class Link:
         self._over = True
         if not self._connected:
             self._nursery.cancel_scope.cancel()
-        elif self._welcome.secret:  # or the relay would wait for it to be resumed
+        elif self._welcome.version >= frames.RESUMABLE:  # or the relay takes it for a failure
             self._outbox.put(frames.Farewell("the worker closed the link"))
         self._end.finish()
 

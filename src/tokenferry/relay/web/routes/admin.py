@@ -123,6 +123,13 @@ async def drain_worker(context: Context, id: str, action: str) -> Response:
     return await _order(context, DrainWorker(id, action == "drain"), "worker")
 
 
+@routes.delete("/admin/departed/<id>")
+async def forget_worker(context: Context, id: str) -> Response:
+    if not await context.relay.departures.forget(id.lower()):
+        raise Failure(Kind.NOT_FOUND, "no such worker has left")
+    return json_response({})
+
+
 @routes.delete("/admin/requests/<id>")
 async def cancel_request(context: Context, id: str) -> Response:
     return await _order(context, CancelRequest(id), "request")

@@ -60,6 +60,7 @@ class UberlamaWorker(Worker):
             self._reason = f"the worker sent {error}"
         finally:
             self._scope.cancel()
+            self.why_left = self._reason
             self._fleet.leave(self)
             for job in list(self._jobs):
                 job.lose()
