@@ -1,11 +1,12 @@
 """`tokenferry relay`."""
 
+import sys
 from collections.abc import Callable
 
 import trio
 
 from tokenferry.cli.options import with_settings
-from tokenferry.relay.serve import run_as_process, serving
+from tokenferry.relay.serve import Serving, run_as_process, serving
 from tokenferry.relay.settings import RelaySettings
 from tokenferry.runtime import logs
 
@@ -18,10 +19,22 @@ def relay(settings: RelaySettings, reload: Callable[[], RelaySettings]) -> None:
 
 
 async def _run(settings: RelaySettings, reload: Callable[[], RelaySettings]) -> None:
-    async with serving(settings) as server:
+    async def run(server: Serving, ready: Callable[[], None] = lambda: None) -> None:
         keyed = [f"{role}s" for role in ("client", "worker") if not settings.is_open_to(role)]
         who = (
             f"{' and '.join(keyed)} need keys: see `tokenferry key add`" if keyed else "open to all"
         )
-        greeting = f"Relay listening on {', '.join(server.urls)} ({who})."
-        await run_as_process(server, reload=reload, ready=lambda: print(greeting, flush=True))
+
+        def greet() -> None:
+            ready()
+            print(f"Relay listening on {', '.join(server.urls)} ({who}).", flush=True)
+
+        await run_as_process(server, reload=reload, ready=greet)
+
+    if sys.platform != "win32" and not settings.valkey:
+        from tokenferry.relay.upgrade.process import run_upgradable
+
+        await run_upgradable(settings, run)
+    else:
+        async with serving(settings) as server:
+            await run(server)

@@ -22,9 +22,13 @@ def open_store(settings: StoreSettings) -> contextlib.AbstractAsyncContextManage
     return open_valkey_store(settings.valkey)
 
 
+def new_relay_id() -> str:
+    return secrets.token_hex(4)
+
+
 @contextlib.asynccontextmanager
 async def open_backend(settings: RelaySettings) -> AsyncIterator[Backend]:
-    relay_id = secrets.token_hex(4)
+    relay_id = new_relay_id()
     if settings.valkey:
         from tokenferry.relay.cluster.backend import Cluster
         from tokenferry.relay.cluster.store import open_valkey_store

@@ -3,7 +3,7 @@
 import contextlib
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Final
 
@@ -13,8 +13,9 @@ from hypercorn.config import Config, Sockets
 
 from tokenferry.relay.app import RelayApp
 from tokenferry.relay.backend import open_backend
+from tokenferry.relay.cluster.base import Backend
 from tokenferry.relay.core import Relay
-from tokenferry.relay.hypercorn_patches.hosting import host, quiet_config
+from tokenferry.relay.hypercorn_patches.hosting import Entrance, host, quiet_config
 from tokenferry.relay.settings import RelaySettings
 from tokenferry.relay.web.routes.errors import overload_body
 from tokenferry.runtime.addresses import parse_bind
@@ -35,6 +36,7 @@ class Serving:
     stopped: trio.Event
     #: Once it has stopped, how many requests' usage it could not save.
     unsaved: int = 0
+    entrance: Entrance = field(default_factory=Entrance)
 
 
 def listen(bind: str) -> tuple[Config, Sockets]:
@@ -53,11 +55,17 @@ async def serving(
     settings: RelaySettings,
     app: RelayApp | None = None,
     listening: tuple[Config, Sockets] | None = None,
+    *,
+    opening: contextlib.AbstractAsyncContextManager[Backend] | None = None,
+    prepare: Callable[[Relay], Awaitable[None]] | None = None,
 ) -> AsyncIterator[Serving]:
-    """Serve for the length of the block. Leaving it early cuts every connection."""
+    """Serve for the length of the block. Leaving it early cuts every connection.
+
+    `opening` takes the place of `open_backend`. `prepare` runs before any connection is accepted.
+    """
     app = app or RelayApp()
-    stopping, stopped = trio.Event(), trio.Event()
-    async with open_backend(settings) as backend:
+    stopping, stopped, entrance = trio.Event(), trio.Event(), Entrance()
+    async with opening or open_backend(settings) as backend:
         config, sockets = listening or listen(settings.bind)
         app.relay = relay = Relay(settings, backend)
         relay.connections.shedder.body_for = overload_body
@@ -68,7 +76,9 @@ async def serving(
 
         async def serve(task_status: trio.TaskStatus[list[str]]) -> None:
             outermost = app.outermost or ASGIWrapper(app)
-            await host(outermost, config, sockets, relay.connections, drained, task_status)
+            await host(
+                outermost, config, sockets, relay.connections, drained, task_status, entrance
+            )
             with trio.move_on_after(_LAST_SAVE_SECONDS):
                 await relay.recorder.save()
                 await backend.leave()
@@ -79,7 +89,10 @@ async def serving(
 
         async with trio.open_nursery() as nursery:
             await nursery.start(relay.run)
-            server = Serving(relay, await nursery.start(serve), stopping, stopped)
+            if prepare:
+                await prepare(relay)
+            urls = await nursery.start(serve)
+            server = Serving(relay, urls, stopping, stopped, entrance=entrance)
             try:
                 yield server
             finally:

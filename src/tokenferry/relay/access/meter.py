@@ -8,9 +8,11 @@ A quota in seconds, characters or pictures is kept in the same way, under an acc
 import math
 import time
 from collections import Counter, OrderedDict, deque
+from collections.abc import Awaitable, Callable
 from typing import Final
 
 import trio
+from msgspec import Struct
 
 from tokenferry.pipeline.operation import Unit
 from tokenferry.relay.access.caller import Caller
@@ -59,11 +61,16 @@ class Windows:
         times, now = self._recent(name), trio.current_time()
         return math.ceil(times[-limit] + 60 - now) if len(times) >= limit else 0
 
-    def add(self, name: str) -> None:
+    def moments(self) -> list[tuple[str, float]]:
+        """Each name with the time of each `add`, oldest first."""
+        found = ((name, moment) for name, times in self._times.items() for moment in times)
+        return sorted(found, key=lambda each: each[1])
+
+    def add(self, name: str, seconds_ago: float = 0) -> None:
         now = trio.current_time()
-        self._times.setdefault(name, self._recent(name)).append(now)
+        self._times.setdefault(name, self._recent(name)).append(now - seconds_ago)
         self._times.move_to_end(name)
-        while True:
+        while self._times:
             oldest = next(iter(self._times.values()))
             if oldest and oldest[-1] > now - 60 and len(self._times) <= _MOST_NAMES:
                 return
@@ -121,6 +128,26 @@ class DeferredAllowance(Allowance):
         super().close()
 
 
+class Tally(Struct):
+    """What a process that is being upgraded has counted, for the one that takes its place."""
+
+    day: str = ""
+    #: These two are as they stand.
+    running: dict[str, int] = {}
+    reserved: dict[str, int] = {}
+    #: These two are what no earlier tally held. An entry is a caller, and how many seconds ago.
+    spent: dict[str, int] = {}
+    entries: list[tuple[str, float]] = []
+
+
+class _Untold(Struct):
+    """What the next `Tally` is to hold."""
+
+    spent: Counter[str]
+    entries: list[tuple[str, float]]
+    tell: Callable[[], Awaitable[None]]
+
+
 class Meter:
     """Counts in this process. The day's counts start from what the store holds."""
 
@@ -130,6 +157,8 @@ class Meter:
         self._day = day_of(time.time())
         self._spent = Counter(spent_today)
         self._minutes = Windows()
+        self._untold: _Untold | None = None
+        self._last_added = Tally()
 
     async def enter(self, allowance: Allowance) -> None:
         """Count a request, before its body is read."""
@@ -143,6 +172,8 @@ class Meter:
     def _count_entry(self, allowance: Allowance) -> None:
         if allowance.caller.terms.requests_per_minute:
             self._minutes.add(allowance.caller.id)
+            if self._untold:
+                self._untold.entries.append((allowance.caller.id, trio.current_time()))
         self._running[allowance.caller.id] += 1
         allowance.entered = True
 
@@ -185,7 +216,10 @@ class Meter:
     def leave(self, allowance: Allowance) -> None:
         id, account = allowance.caller.id, allowance.quota.account
         if allowance.used:
-            self._today().update(charges(allowance.caller, allowance.unit, allowance.used))
+            amounts = charges(allowance.caller, allowance.unit, allowance.used)
+            self._today().update(amounts)
+            if self._untold:
+                self._untold.spent.update(amounts)
         self._running[id] -= allowance.entered
         self._reserved[account] -= allowance.reserved
         for counts, name in ((self._running, id), (self._reserved, account)):
@@ -194,8 +228,40 @@ class Meter:
 
     async def settle(self, caller: str) -> None:
         """Return once every relay would count the caller's requests as this one does."""
+        if self._untold:
+            await self._untold.tell()
+
+    def start_tallying(self, tell: Callable[[], Awaitable[None]]) -> None:
+        """`tell` returns once a fresh tally has been added to the other process's meter."""
+        self._untold = _Untold(self._today().copy(), self._minutes.moments(), tell)
+
+    def stop_tallying(self) -> None:
+        self._untold = None
+
+    def take_tally(self) -> Tally:
+        assert self._untold
+        self._today()
+        untold, now = self._untold, trio.current_time()
+        self._untold = _Untold(Counter(), [], untold.tell)
+        entries = [(caller, now - moment) for caller, moment in untold.entries]
+        return Tally(self._day, dict(self._running), dict(self._reserved), untold.spent, entries)
+
+    def add_tally(self, tally: Tally) -> None:
+        """An empty one says that the other process has no requests left."""
+        last, self._last_added = self._last_added, tally
+        self._running += Counter(tally.running)
+        self._running -= Counter(last.running)
+        self._reserved += Counter(tally.reserved)
+        self._reserved -= Counter(last.reserved)
+        spent = self._today()
+        if tally.day == self._day:
+            spent.update(tally.spent)
+        for caller, seconds_ago in tally.entries:
+            self._minutes.add(caller, seconds_ago)
 
     def _today(self) -> Counter[str]:
         if (day := day_of(time.time())) != self._day:
             self._day, self._spent = day, Counter()
+            if self._untold:
+                self._untold.spent.clear()
         return self._spent

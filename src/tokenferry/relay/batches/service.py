@@ -102,6 +102,10 @@ class BatchService:
                     nursery.start_soon(self._keep_sweeping, folder)
                     await self._keep_looking(folder, nursery)
 
+    def look(self) -> None:
+        """Another process may have added a batch."""
+        self._wakeup()
+
     def drain(self) -> None:
         """Stop every line, save the results so far, and leave the batches to other relays."""
         self._scope.cancel()

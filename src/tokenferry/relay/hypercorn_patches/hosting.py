@@ -28,6 +28,16 @@ _ACCEPTS_WHILE_SHEDDING: Final = 256
 _CLOSING_SECONDS: Final = 1.0
 
 
+class Entrance:
+    """For an upgrade, in which connections move from one process to another."""
+
+    def __init__(self) -> None:
+        #: Set it to close the listeners, and go on serving the connections that are open.
+        self.closing = trio.Event()
+        #: Serves a plain connection that another process accepted.
+        self.take: Callable[[socket.socket], None] = socket.socket.close
+
+
 def _harden(config: Config) -> None:
     """These hold whatever hypercorn's own config says, since other values break streams."""
     config.backlog = max(config.backlog, _BACKLOG)
@@ -49,18 +59,27 @@ async def host(
     connections: Connections,
     until: Callable[[], Awaitable[None]],
     task_status: trio.TaskStatus[list[str]] = trio.TASK_STATUS_IGNORED,
+    entrance: Entrance | None = None,
 ) -> None:
     """Serve until `until` returns, and report the URLs served through `task_status`."""
     _harden(config)
+    entrance = entrance or Entrance()
     context = WorkerContext(None)
     listeners = [(sock, config.create_ssl_context()) for sock in sockets.secure_sockets]
     listeners[:0] = [(sock, None) for sock in sockets.insecure_sockets]
 
-    def take(sock: socket.socket, tls: ssl.SSLContext | None) -> None:
+    def take(sock: socket.socket, tls: ssl.SSLContext | None = None) -> None:
         stream: trio.abc.Stream = trio.SocketStream(trio.socket.from_stdlib_socket(sock))
         if tls:
             stream = trio.SSLStream(stream, tls, server_side=True, https_compatible=True)
         serving.start_soon(Connection(app, config, context, stream, connections).run)
+
+    async def accept_until_closing(listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+        with listener:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(accept, listener, tls)
+                await entrance.closing.wait()
+                nursery.cancel_scope.cancel()
 
     async def accept(listener: socket.socket, tls: ssl.SSLContext | None) -> NoReturn:
         while True:
@@ -91,12 +110,14 @@ async def host(
                 for listener, tls in listeners:
                     listener.setblocking(False)
                     listener.listen(config.backlog)
-                    accepting.start_soon(accept, listener, tls)
+                    accepting.start_soon(accept_until_closing, listener, tls)
                     name = repr_socket_addr(listener.family, listener.getsockname())
                     urls.append(f"{'https' if tls else 'http'}://{name}")
                     await config.log.info(f"Running on {urls[-1]}")
+                entrance.take = take
                 task_status.started(urls)
                 await until()
+                entrance.take = socket.socket.close
                 accepting.cancel_scope.cancel()
             await context.terminated.set()
             serving.cancel_scope.relative_deadline = _CLOSING_SECONDS
