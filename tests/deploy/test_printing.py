@@ -58,6 +58,10 @@ def test_systemd_outwaits_a_drain(printed, kind):
     assert "--drain-timeout 600" in unit["ExecStart"] and int(unit["TimeoutStopSec"]) > 600
 
 
+def test_the_relay_may_name_its_successor(printed):
+    assert service(printed("relay"))["NotifyAccess"] == "main"
+
+
 def test_the_workers_unit_hides_no_gpu(printed):
     unit = service(printed("worker"))
     hiding = ("PrivateDevices", "ProtectClock", "DevicePolicy", "MemoryDenyWriteExecute")

@@ -73,7 +73,6 @@ class Incoming:
                 self._arrivals.note_busy(busy)
                 self._informed.set()
             case Shelve(responses):
-                for place, kept, seconds in responses:
-                    limits = self._holder.limits._replace(seconds=seconds)
-                    await self._holder.memory.put(place, kept, limits)
+                for each in responses:
+                    self._holder.memory.put_oldest(*each, self._holder.limits)
         return await self._pair.answer(message)

@@ -58,12 +58,14 @@ class Progress(Struct, tag=True):
 
 
 class Shelve(Struct, tag=True):
-    """Kept responses, least recently used first, each with the seconds that it has left."""
+    """Kept responses, most recently used first, each with the seconds that it has left."""
 
     responses: list[tuple[Place, Kept, float]]
 
 
-class AboutResponse(Struct, tag=True):
+class Call(Struct, tag=True):
+    """`Backend.call`, such as a question about a response."""
+
     question: bytes
 
 
@@ -75,4 +77,4 @@ class Obey(Struct, tag=True):
     order: Order
 
 
-Message = Starting | Serving | Stop | Progress | Shelve | AboutResponse | Look | Obey
+Message = Starting | Serving | Stop | Progress | Shelve | Call | Look | Obey

@@ -14,13 +14,13 @@ from tokenferry.relay.admin.overview import Overview
 from tokenferry.relay.cluster.base import Backend, LocalParts
 from tokenferry.relay.store.base import StoreError
 from tokenferry.relay.upgrade.channel import Channel
-from tokenferry.relay.upgrade.messages import AboutResponse, Look, Message, Obey, Stop
+from tokenferry.relay.upgrade.messages import Call, Look, Message, Obey, Stop
 
 assert sys.platform != "win32"
 
 _ANSWER_SECONDS: Final = 2.0
-#: A question about a response may have to wait until all of them have been handed over.
-_RESPONSE_SECONDS: Final = 60.0
+#: A call may have to wait until all the kept responses have been handed over.
+_CALL_SECONDS: Final = 60.0
 
 
 class Pair(Backend):
@@ -38,7 +38,7 @@ class Pair(Backend):
     async def answer(self, message: Message) -> bytes:
         """For the questions that either process may ask."""
         match message:
-            case AboutResponse(question):
+            case Call(question):
                 return await self.local.answer(question)
             case Look():
                 return msgpack.encode(self.local.look())
@@ -66,8 +66,8 @@ class Pair(Backend):
         """The old process also holds the responses of all the processes before it."""
         if self.other is None or not (self.took_over or relay == self.other_id):
             return None
-        with trio.move_on_after(_RESPONSE_SECONDS):
-            return await self.other.ask(AboutResponse(question))
+        with trio.move_on_after(_CALL_SECONDS):
+            return await self.other.ask(Call(question))
         raise StoreError("the relay's other process did not answer in time")
 
     async def drain(self, own_requests_ended: Callable[[], Awaitable[None]]) -> None:

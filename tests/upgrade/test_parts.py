@@ -1,0 +1,105 @@
+"""The parts of an upgrade that need no second process."""
+
+import random
+
+import pytest
+
+from tests.support.raw import Later
+from tests.support.stack import until
+from tokenferry.link.frames import EngineOffer
+from tokenferry.relay.access.caller import Caller
+from tokenferry.relay.access.meter import Allowance, Meter, Tally
+from tokenferry.relay.settings import RelaySettings
+from tokenferry.relay.store.memory_shelf import MemoryShelf
+from tokenferry.relay.store.records import Terms
+from tokenferry.relay.store.shelf import Kept, Limits, Place, Turn
+from tokenferry.relay.store.sqlite import SCHEMA
+from tokenferry.relay.upgrade.arrivals import Arrivals
+from tokenferry.relay.upgrade.control import open_control, request_upgrade
+from tokenferry.relay.upgrade.launch import Holdings, Inheritance
+from tokenferry.relay.upgrade.messages import VERSION, MovingWorker
+from tokenferry.runtime.settings import UsageError
+from tokenferry.turn.failure import Failure
+from tokenferry.turn.models import Model
+
+
+@pytest.mark.parametrize("seed", range(10))
+async def test_two_meters_and_their_tallies_count_as_one_meter(seed, one_utc_day):
+    chance, limit = random.Random(seed), 10**6
+    caller = Caller("c", "c", Terms(tokens_per_day=limit, concurrent=20, requests_per_minute=30))
+    old, new, single = Meter({"c": 7}), Meter({}), Meter({"c": 7})
+    running = []
+
+    async def admitted(meter):
+        allowance = Allowance(meter, caller)
+        try:
+            await meter.enter(allowance)
+            await meter.reserve(allowance, 10, None)
+        except Failure as failure:
+            return failure.message
+        return allowance
+
+    for step in range(120):
+        if step == 15:
+            old.start_tallying(None)
+        if step >= 15:
+            new.add_tally(old.take_tally())
+        if running and chance.random() < 0.35:
+            used = chance.randrange(1000)
+            for allowance in running.pop(chance.randrange(len(running))):
+                allowance.used = used
+                allowance.close()
+        elif isinstance(wanted := await admitted(single), str):
+            assert await admitted(new) == wanted
+        else:
+            running.append((wanted, got := await admitted(old if step < 15 else new)))
+            assert got.reserved == wanted.reserved
+
+
+async def test_a_dead_process_holds_none_of_a_callers_limits():
+    meter, caller = Meter({}), Caller("c", "c", Terms(concurrent=1))
+    meter.add_tally(Tally(running={"c": 1}))
+    with pytest.raises(Failure, match="at once"):
+        await meter.enter(Allowance(meter, caller))
+    meter.add_tally(Tally())
+    await meter.enter(allowance := Allowance(meter, caller))
+    assert allowance.entered
+
+
+async def test_a_full_shelf_keeps_the_newest_responses_of_both_processes():
+    kept = Kept(Turn("", "", "", "", b"", b"", []), b"")
+    limits = Limits(60, 3 * kept.size(), 3 * kept.size())
+    old, new = MemoryShelf(), MemoryShelf()
+    for shelf, name in ((old, "a"), (old, "b"), (old, "c"), (new, "d")):
+        await shelf.put(Place(name, "", "k"), kept, limits)
+    for each in old.contents():
+        new.put_oldest(*each, limits)
+    assert [place.name for place, _, _ in new.contents()] == ["d", "c", "b"]
+
+
+async def test_requests_wait_for_a_worker_that_is_slow_to_dial(stack):
+    relay, engine = await stack.relay(model_grace=0), await stack.engine("llama.cpp")
+    arrivals = Arrivals(relay.core.fleet)
+    offer = EngineOffer(0, "llama.cpp", 1, (Model("m", frozenset({"generate"})),))
+    arrivals.expect(MovingWorker("0a", "127.0.0.1", "w", frozenset(), True, None, False, [offer]))
+    reply = Later(stack, relay.chat)
+    await until(lambda: relay.waiting)
+    await stack.worker(relay, engine)
+    arrivals.review()
+    assert (await reply).status_code == 200
+    assert [worker.remote for worker in relay.core.fleet.workers.values()] == [False]
+
+
+@pytest.mark.parametrize(("version", "schema"), [(VERSION, SCHEMA - 1), (VERSION + 1, SCHEMA)])
+def test_another_schema_or_protocol_takes_a_restart(version, schema):
+    given = Inheritance(version, schema, "0a", 2, {}, Holdings(3, 4, 5), (6, 7), 8)
+    with pytest.raises(UsageError, match="restart"):
+        given.check(RelaySettings())
+
+
+def test_a_relay_with_no_socket_for_upgrades_takes_a_restart(tmp_path):
+    (deep := tmp_path / ("a" * 120)).mkdir()
+    assert open_control(deep) is None
+    for folder in (tmp_path, deep):
+        with pytest.raises(UsageError, match="restart it"):
+            list(request_upgrade(folder))
