@@ -144,9 +144,12 @@ async def test_slots_and_limits_count_both_processes(stack, site, one_utc_day):
         refused = await site.chat(key)
         assert (refused.status_code, limit in refused.text) == (429, True), refused.text
     queued.append(Later(stack, site.chat))
-    while (now := await status())["in_flight"] < 5 or len(now["workers"]) < 2:
-        await trio.sleep(0.02)
-    assert len(worker.links) == 2
+    while not queued[-1].done.is_set():
+        now = await status()
+        if now["in_flight"] == 5 and [each["slots"] for each in now["workers"]] == [2, 2]:
+            break
+    assert (len(worker.links), sum(bool(each["worker"]) for each in now["requests"])) == (2, 2)
+    assert not queued[-1].done.is_set()
     hold.release()
     assert (await slow[0]).status_code == 200
     assert (await site.chat(one_at_once)).status_code == 200

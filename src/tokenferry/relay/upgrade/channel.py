@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import socket
 import struct
-import sys
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Final
@@ -16,14 +15,12 @@ from msgspec import msgpack
 from tokenferry.relay.upgrade.messages import Message
 from tokenferry.runtime.wakeup import Wakeup
 
-assert sys.platform != "win32"
-
 #: A question's number, whether this is its answer, and the size of what follows.
 _HEAD: Final = struct.Struct("!Q?Q")
 _decode: Final = msgpack.Decoder(Message).decode
 
 
-class Channel:
+class ProcessChannel:
     def __init__(self, questions: socket.socket, connections: socket.socket) -> None:
         #: Set once the other process has gone.
         self.closed = trio.Event()

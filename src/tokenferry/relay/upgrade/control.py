@@ -2,7 +2,6 @@
 
 import contextlib
 import socket
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Final, Literal
@@ -12,8 +11,6 @@ from msgspec import Struct, json
 
 from tokenferry.runtime.logs import log
 from tokenferry.runtime.settings import UsageError
-
-assert sys.platform != "win32"
 
 _NAME: Final = "upgrade.sock"
 _REQUEST: Final = b"upgrade\n"

@@ -1,7 +1,6 @@
 """The new process's side of an upgrade."""
 
 import os
-import sys
 from collections.abc import Callable
 from typing import Final
 
@@ -12,19 +11,21 @@ from tokenferry.relay.access.meter import Tally
 from tokenferry.relay.hypercorn_patches.hosting import Entrance
 from tokenferry.relay.responses.holder import Holder
 from tokenferry.relay.upgrade.arrivals import Arrivals
-from tokenferry.relay.upgrade.channel import Channel
-from tokenferry.relay.upgrade.messages import Message, Progress, Serving, Shelve, Starting
+from tokenferry.relay.upgrade.channel import ProcessChannel
+from tokenferry.relay.upgrade.messages import Message, Progress, Shelve, Starting, TakenOver
 from tokenferry.relay.upgrade.pair import Pair
 from tokenferry.runtime.logs import log
-
-assert sys.platform != "win32"
 
 _REVIEW_SECONDS: Final = 0.1
 
 
 class Incoming:
     def __init__(
-        self, channel: Channel, pair: Pair, holder: Holder, look_for_batches: Callable[[], None]
+        self,
+        channel: ProcessChannel,
+        pair: Pair,
+        holder: Holder,
+        look_for_batches: Callable[[], None],
     ) -> None:
         self._channel = channel
         self._pair = pair
@@ -52,7 +53,7 @@ class Incoming:
 
     async def take_over(self, entrance: Entrance) -> None:
         """Tell the old process to step back, and serve the connections that it passes on."""
-        await self._channel.ask(Serving(os.getpid(), __version__))
+        await self._channel.ask(TakenOver(os.getpid(), __version__))
         await self._channel.receive_connections(lambda connection: entrance.take(connection))
 
     async def _listen(self) -> None:

@@ -16,11 +16,9 @@ from msgspec import Struct, json
 
 from tokenferry.relay.settings import FIXED_AT_START, RelaySettings
 from tokenferry.relay.store.sqlite import SCHEMA
-from tokenferry.relay.upgrade.channel import Channel
+from tokenferry.relay.upgrade.channel import ProcessChannel
 from tokenferry.relay.upgrade.messages import VERSION
 from tokenferry.runtime.settings import UsageError
-
-assert sys.platform != "win32"
 
 #: Outside TOKENFERRY_*, which are settings.
 _VARIABLE: Final = "_TOKENFERRY_INHERITANCE"
@@ -45,7 +43,7 @@ class Inheritance(Struct):
     pid: int
     fixed_settings: dict[str, str | None]
     holdings: Holdings
-    #: The descriptors of the `Channel`.
+    #: The descriptors of the `ProcessChannel`.
     channel: tuple[int, int]
     #: The relay's real standard error. Until it serves, the new process writes to a file instead.
     log: int
@@ -59,8 +57,8 @@ class Inheritance(Struct):
             if getattr(settings, name) != value:
                 raise UsageError(f"the setting `{name}` has changed, which needs a restart")
 
-    def open_channel(self) -> Channel:
-        return Channel(*(socket.socket(fileno=each) for each in self.channel))
+    def open_channel(self) -> ProcessChannel:
+        return ProcessChannel(*(socket.socket(fileno=each) for each in self.channel))
 
     def restore_log(self) -> None:
         os.dup2(self.log, 2)
@@ -117,7 +115,9 @@ class NewProcess:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._group, signal.SIGKILL)
 
-    async def start(self, relay_id: str, settings: RelaySettings, holdings: Holdings) -> Channel:
+    async def start(
+        self, relay_id: str, settings: RelaySettings, holdings: Holdings
+    ) -> ProcessChannel:
         (questions, their_questions), (ours, theirs) = socket.socketpair(), socket.socketpair()
         with their_questions, theirs, open(os.dup(2), "wb") as log:  # noqa: ASYNC230
             fixed = {name: getattr(settings, name) for name in FIXED_AT_START}
@@ -136,7 +136,7 @@ class NewProcess:
         self._group = shell.pid
         with trio.CancelScope(shield=True):
             await shell.wait()
-        return Channel(questions, ours)
+        return ProcessChannel(questions, ours)
 
     def early_log(self) -> bytes:
         """What it wrote to standard error before it served or ended."""

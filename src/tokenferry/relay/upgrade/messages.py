@@ -24,7 +24,7 @@ class Starting(Struct, tag=True):
     relay_id: str
 
 
-class Serving(Struct, tag=True):
+class TakenOver(Struct, tag=True):
     """The new process is accepting connections. From its answer on, there is no way back."""
 
     pid: int
@@ -77,4 +77,4 @@ class Obey(Struct, tag=True):
     order: Order
 
 
-Message = Starting | Serving | Stop | Progress | Shelve | Call | Look | Obey
+Message = Starting | TakenOver | Stop | Progress | Shelve | Call | Look | Obey

@@ -1,6 +1,5 @@
 """The old process's side of an upgrade."""
 
-import sys
 from collections import Counter
 from collections.abc import Callable
 from typing import Final, NoReturn
@@ -9,23 +8,21 @@ import trio
 
 from tokenferry.relay.hypercorn_patches.connection import Connection, Connections
 from tokenferry.relay.store.memory_shelf import MemoryShelf
-from tokenferry.relay.upgrade.channel import Channel
+from tokenferry.relay.upgrade.channel import ProcessChannel
 from tokenferry.relay.upgrade.messages import (
     Busy,
     Message,
     MovingWorker,
     Progress,
-    Serving,
     Shelve,
     Starting,
     Stop,
+    TakenOver,
 )
 from tokenferry.relay.upgrade.pair import Pair
 from tokenferry.relay.workers.fleet import Worker
 from tokenferry.relay.workers.uberlama.worker import UberlamaWorker
 from tokenferry.runtime.wakeup import Wakeup
-
-assert sys.platform != "win32"
 
 _REPORT_SECONDS: Final = 0.1
 #: How long a reply's last byte waits for the new process to hear that its request has ended.
@@ -49,14 +46,18 @@ def _busy(worker: Worker) -> Busy:
 
 class Outgoing:
     def __init__(
-        self, channel: Channel, pair: Pair, connections: Connections, stop: Callable[[], None]
+        self,
+        channel: ProcessChannel,
+        pair: Pair,
+        connections: Connections,
+        stop: Callable[[], None],
     ) -> None:
         self._channel = channel
         self._pair = pair
         self._fleet = pair.local.fleet
         self._connections = connections
         self._stop = stop
-        self._successor: Serving | None = None
+        self._successor: TakenOver | None = None
         self._decided = trio.Event()
         self._described: set[str] = set()
         self._report_due = Wakeup()
@@ -75,7 +76,7 @@ class Outgoing:
             self._pair.meter.stop_tallying()
             self._decided.set()
 
-    async def successor(self) -> Serving | None:
+    async def successor(self) -> TakenOver | None:
         """Wait until the new process serves. None if it has ended instead."""
         await self._decided.wait()
         return self._successor
@@ -89,7 +90,7 @@ class Outgoing:
                 pair.other, pair.other_id, pair.took_over = self._channel, relay_id, False
                 pair.meter.start_tallying(self._settle)
                 self._nursery.start_soon(self._keep_reporting)
-            case Serving():
+            case TakenOver():
                 self._successor = message
                 self._decided.set()
             case Stop():

@@ -1,7 +1,6 @@
 """A lone relay's backend. During an upgrade, the other process is the one other relay."""
 
 import contextlib
-import sys
 from collections.abc import Awaitable, Callable
 from typing import Final
 
@@ -13,10 +12,8 @@ from tokenferry.relay.admin.orders import Order, obey
 from tokenferry.relay.admin.overview import Overview
 from tokenferry.relay.cluster.base import Backend, LocalParts
 from tokenferry.relay.store.base import StoreError
-from tokenferry.relay.upgrade.channel import Channel
+from tokenferry.relay.upgrade.channel import ProcessChannel
 from tokenferry.relay.upgrade.messages import Call, Look, Message, Obey, Stop
-
-assert sys.platform != "win32"
 
 _ANSWER_SECONDS: Final = 2.0
 #: A call may have to wait until all the kept responses have been handed over.
@@ -25,7 +22,7 @@ _CALL_SECONDS: Final = 60.0
 
 class Pair(Backend):
     #: The way to the other process, and its id.
-    other: Channel | None = None
+    other: ProcessChannel | None = None
     other_id = ""
     #: Whether the other process is the old one.
     took_over = False

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
@@ -27,8 +26,6 @@ from tokenferry.relay.upgrade.pair import Pair
 from tokenferry.runtime import console
 from tokenferry.runtime.logs import log
 from tokenferry.runtime.settings import UsageError
-
-assert sys.platform != "win32"
 
 _START_SECONDS: Final = 120.0
 #: After this the old process drains as for SIGTERM, so that no client can keep it for ever.
@@ -140,7 +137,7 @@ class _Process:
             "done",
         )
 
-    async def _start_new(self) -> tuple[Outgoing, messages.Serving]:
+    async def _start_new(self) -> tuple[Outgoing, messages.TakenOver]:
         """Returns once it serves. Otherwise it is killed, and this raises."""
         launch.check_replaceable()
         relay, stopping = self._server.relay, self._server.stopping
