@@ -19,6 +19,7 @@ CACHE = platformdirs.user_cache_path("tokenferry-tests")
 
 # A prefix each: beside llama.cpp, Ollama loads the wrong libggml and crashes.
 _CONDA = {
+    "docker-compose": ("docker-compose", "5.*", "*"),
     "ollama": ("ollama", "==0.24.0", "cpu*"),
     "llama-server": ("llama.cpp", "==9222", "cpu*"),
     "whisper-server": ("whisper.cpp", "==1.8.3", "*"),

@@ -6,6 +6,7 @@ import math
 import socket
 import struct
 from collections import OrderedDict
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Final
 
@@ -49,6 +50,8 @@ class Connections:
         self.stall_seconds = stall_seconds
         self.shedder = Shedder()
         self.open: set[Connection] = set()
+        #: Called when a connection has opened, and after each of its replies.
+        self.on_idle: Callable[[Connection], None] | None = None
         self._silent: dict[str, OrderedDict[Connection, None]] = {}
 
     def enter(self, connection: "Connection") -> None:
@@ -101,6 +104,8 @@ class Connection(TCPServer):
         self._idle = True
         self._closing = False
         self._pipelining: trio.CancelScope | None = None
+        #: The reader holds bytes of the next request.
+        self._read_ahead = False
         self.peer = "unix"
         self._client = self._server = None
         with contextlib.suppress(OSError):  # it may be gone already
@@ -155,6 +160,16 @@ class Connection(TCPServer):
         """Close the socket and cancel everything that runs for it."""
         self._scope.cancel()
         self._trio_socket.close()
+
+    def detach(self) -> socket.socket | None:
+        """Give the socket up, if the last reply has been sent and none of the next request read."""
+        between = self._idle and self._between_requests and not (self._unsent or self._read_ahead)
+        if between and self.plain and not self._scope.cancel_called:
+            with contextlib.suppress(OSError):
+                detached = self._socket.dup()
+                self.abort()
+                return detached
+        return None
 
     def write_nowait(self, data: bytes) -> bool:
         """Send what the socket takes, and keep the rest, already framed, ahead of any later bytes.
@@ -221,6 +236,8 @@ class Connection(TCPServer):
             ending = self.context.terminated.is_set()
             seconds = 0 if ending else self.config.keep_alive_timeout
             self._scope.relative_deadline = seconds if idle else math.inf
+        if idle and self._all.on_idle:
+            self._all.on_idle(self)
 
     async def _send_encrypted(self, data: bytes) -> None:
         async with self.send_lock:
@@ -244,7 +261,7 @@ class Connection(TCPServer):
         self._set_idle(True)
         ahead = b""
         while data := ahead or await self.receive():
-            ahead = b""
+            ahead, self._read_ahead = b"", False
             if self._between_requests:
                 if refusal := self._all.shedder.refusal(data):
                     await self.send(refusal)
@@ -291,6 +308,7 @@ class Connection(TCPServer):
             ahead = request.feed(await self._receive_or_abort(_BODY_READ_SIZE))
         ahead = ahead or await self._receive_or_abort()
         if not request.ended:
+            self._read_ahead = True
             with trio.CancelScope() as self._pipelining:
                 while len(ahead) < _MAX_PIPELINED:
                     ahead += await self._receive_or_abort()

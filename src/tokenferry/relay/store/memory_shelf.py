@@ -72,6 +72,21 @@ class MemoryShelf(Shelf):
                 await trio.lowlevel.checkpoint()
         return turns
 
+    def contents(self) -> list[tuple[Place, Kept, float]]:
+        """Most recently used first, each with the seconds that it has left."""
+        now = trio.current_time()
+        return [(e.place, e.kept, e.expires - now) for e in reversed(self._entries.values())]
+
+    def put_oldest(self, place: Place, kept: Kept, seconds: float, limits: Limits) -> None:
+        """As the least recently used, so it is kept only if there is room."""
+        size, share = kept.size(), self._shares.get(place.party, _Share())
+        if self.size + size <= limits.total and share.size + size <= limits.share:
+            self._entries[place.name] = _Entry(place, kept, size, trio.current_time() + seconds)
+            self._shares[place.party].names[place.name] = None
+            self._entries.move_to_end(place.name, last=False)
+            self._shares[place.party].names.move_to_end(place.name, last=False)
+            self._resize(place.party, size)
+
     async def delete(self, name: str) -> None:
         self._drop(name)
 

@@ -27,7 +27,7 @@ _VARIABLE: Final = "_TOKENFERRY_INHERITANCE"
 _IN_THE_BACKGROUND: Final = ("/bin/sh", "-c", '"$@" &', "sh")
 
 
-class Holdings(Struct):
+class Descriptors(Struct):
     """The descriptors that make a process the relay of its data folder."""
 
     lock: int
@@ -42,7 +42,7 @@ class Inheritance(Struct):
     relay_id: str
     pid: int
     fixed_settings: dict[str, str | None]
-    holdings: Holdings
+    descriptors: Descriptors
     #: The descriptors of the `ProcessChannel`.
     channel: tuple[int, int]
     #: The relay's real standard error. Until it serves, the new process writes to a file instead.
@@ -116,15 +116,15 @@ class NewProcess:
                 os.killpg(self._group, signal.SIGKILL)
 
     async def start(
-        self, relay_id: str, settings: RelaySettings, holdings: Holdings
+        self, relay_id: str, settings: RelaySettings, descriptors: Descriptors
     ) -> ProcessChannel:
         (questions, their_questions), (ours, theirs) = socket.socketpair(), socket.socketpair()
         with their_questions, theirs, open(os.dup(2), "wb") as log:  # noqa: ASYNC230
             fixed = {name: getattr(settings, name) for name in FIXED_AT_START}
             channel = their_questions.fileno(), theirs.fileno()
             about = VERSION, SCHEMA, relay_id, os.getpid(), fixed
-            given = Inheritance(*about, holdings, channel, log.fileno())
-            held = holdings.lock, holdings.listener, holdings.control
+            given = Inheritance(*about, descriptors, channel, log.fileno())
+            held = descriptors.lock, descriptors.listener, descriptors.control
             shell = await trio.lowlevel.open_process(
                 [*_IN_THE_BACKGROUND, sys.executable, *sys.orig_argv[1:]],
                 env=os.environ | {_VARIABLE: json.encode(given).decode()},

@@ -20,7 +20,7 @@ from tokenferry.relay.store.usage import day_of
 from tokenferry.relay.upgrade import launch, messages
 from tokenferry.relay.upgrade.control import Operator, open_control
 from tokenferry.relay.upgrade.incoming import Incoming
-from tokenferry.relay.upgrade.launch import Holdings, Inheritance, NewProcess
+from tokenferry.relay.upgrade.launch import Descriptors, Inheritance, NewProcess
 from tokenferry.relay.upgrade.outgoing import Outgoing
 from tokenferry.relay.upgrade.pair import Pair
 from tokenferry.runtime import console
@@ -54,13 +54,13 @@ class _Process:
         self._incoming: Incoming | None = None
         self._outgoing: Outgoing | None = None
         if inherited:
-            self._holdings = inherited.holdings
-            self._listening = listen(f"fd://{os.dup(inherited.holdings.listener)}")
+            self._descriptors = inherited.descriptors
+            self._listening = listen(f"fd://{os.dup(inherited.descriptors.listener)}")
         else:
             lock = launch.lock_folder(folder := Path(settings.data).expanduser())
             self._listening = listen(settings.bind)
             listener = os.dup(self._listening[1].insecure_sockets[0].fileno())
-            self._holdings = Holdings(lock, listener, open_control(folder))
+            self._descriptors = Descriptors(lock, listener, open_control(folder))
 
     async def run(self, run: RunProcess) -> None:
         async with serving(
@@ -92,8 +92,8 @@ class _Process:
         if self._inherited and self._incoming:
             self._inherited.restore_log()
             self._nursery.start_soon(self._incoming.take_over, self._server.entrance)
-        if self._holdings.control is not None:
-            self._nursery.start_soon(self._await_upgrade, self._holdings.control)
+        if self._descriptors.control is not None:
+            self._nursery.start_soon(self._await_upgrade, self._descriptors.control)
 
     async def _await_upgrade(self, control: int) -> None:
         """Commands are served one at a time. Any that still wait are left to the new process."""
@@ -107,8 +107,8 @@ class _Process:
                 async with stream:
                     if await (operator := Operator(stream)).asks():
                         await self._upgrade(operator)
-        os.close(self._holdings.listener)
-        os.close(self._holdings.lock)
+        os.close(self._descriptors.listener)
+        os.close(self._descriptors.lock)
         with trio.move_on_after(_FINISH_SECONDS):
             await self._outgoing.finish()
         self._server.stopping.set()
@@ -142,7 +142,7 @@ class _Process:
         launch.check_replaceable()
         relay, stopping = self._server.relay, self._server.stopping
         with NewProcess() as process:
-            channel = await process.start(relay.id, relay.settings, self._holdings)
+            channel = await process.start(relay.id, relay.settings, self._descriptors)
             outgoing = Outgoing(channel, self._pair, relay.connections, stopping.set)
             self._nursery.start_soon(outgoing.run)
             new = None

@@ -186,6 +186,8 @@ class Fleet:
         self.on_offered: Callable[[Worker, dict[str, int]], None] = lambda worker, gone: None
         #: Each is called with every report from one of this relay's own workers.
         self.on_report: list[Callable[[Worker, Report], None]] = [_note_gauges]
+        #: The part of an offer that this relay may use.
+        self.usable: Callable[[Worker, EngineOffer], EngineOffer] = lambda worker, offer: offer
         #: The workers that are watched closely, because they have jobs.
         self.watched: set[Worker] = set()
         self._suspects: set[Worker] = set()
@@ -231,7 +233,7 @@ class Fleet:
                 handle = EngineHandle(worker, id, trio.Semaphore(COUNTS_AT_ONCE))
                 engine = Engine(handle, now=now, trusted=worker.trusted, remote=worker.remote)
                 worker.engines[id] = worker.withdrawn.pop(id, engine)
-            usable = _without_slots(offer) if worker.suspect else offer
+            usable = _without_slots(offer) if worker.suspect else self.usable(worker, offer)
             engine = worker.engines[id]
             engine.lends = worker.lends
             engine.lent_elsewhere = {} if worker.suspect else worker.lent_elsewhere.get(id, {})
