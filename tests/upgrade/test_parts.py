@@ -16,7 +16,7 @@ from tokenferry.relay.store.shelf import Kept, Limits, Place, Turn
 from tokenferry.relay.store.sqlite import SCHEMA
 from tokenferry.relay.upgrade.arrivals import Arrivals
 from tokenferry.relay.upgrade.control import open_control, request_upgrade
-from tokenferry.relay.upgrade.launch import Holdings, Inheritance
+from tokenferry.relay.upgrade.launch import Descriptors, Inheritance
 from tokenferry.relay.upgrade.messages import VERSION, MovingWorker
 from tokenferry.runtime.settings import UsageError
 from tokenferry.turn.failure import Failure
@@ -92,7 +92,7 @@ async def test_requests_wait_for_a_worker_that_is_slow_to_dial(stack):
 
 @pytest.mark.parametrize(("version", "schema"), [(VERSION, SCHEMA - 1), (VERSION + 1, SCHEMA)])
 def test_another_schema_or_protocol_takes_a_restart(version, schema):
-    given = Inheritance(version, schema, "0a", 2, {}, Holdings(3, 4, 5), (6, 7), 8)
+    given = Inheritance(version, schema, "0a", 2, {}, Descriptors(3, 4, 5), (6, 7), 8)
     with pytest.raises(UsageError, match="restart"):
         given.check(RelaySettings())
 
