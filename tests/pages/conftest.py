@@ -11,6 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support.debian import from_package
 from tests.support.keys import Admin, new_key
+from tests.support.raw import Later
 from tests.support.stack import Stack, until
 
 FLAGS = [
@@ -46,6 +47,9 @@ class Ferry:
     def admin(self, relay):
         return self(Admin.of, relay)
 
+    def later(self, function, *arguments, **named):
+        return self(Later, self.stack, function, *arguments, **named)
+
     def until(self, condition):
         return self(until, condition)
 
@@ -78,10 +82,11 @@ def browser():
 @pytest.fixture
 def page(browser, ferry):
     """Fails the test on any script error, CSP violation or cookie, or an unexpected failed load."""
-    context = browser.new_context(viewport={"width": 1280, "height": 900})
+    size = {"width": 1280, "height": 900}
+    context = browser.new_context(viewport=size, permissions=["clipboard-read"])
     page, problems = context.new_page(), []
     page.expected_failures = []
-    page.on("dialog", lambda d: d.accept() if d.type == "confirm" else problems.append(d.message))
+    page.on("dialog", lambda dialog: problems.append(dialog.message))
     context.on("weberror", lambda error: problems.append(str(error.error)))
     context.on("console", lambda line: line.type == "error" and problems.append(line.text))
     yield page

@@ -1,4 +1,4 @@
-"""The pages in a real browser."""
+"""What holds for every page, in a real browser."""
 
 import re
 
@@ -6,90 +6,9 @@ import pytest
 import trio
 from playwright.sync_api import expect
 
-from tests.support.engine import Hold, InBand, Refuse
-from tests.support.keys import bearer
-from tests.support.processes import started
-from tests.support.wires import End, Say, Think
-from tokenferry.relay.store.records import Invite
-
-MARKUP = "<img src=x onerror=alert(1)>'\"&lt;"
-CLOSED = {"open": False, "trust_all_workers": False}
-
-
-def button(scope, name):
-    return scope.get_by_role("button", name=name, exact=True)
-
-
-def enter_key(page, key):
-    page.locator("#key-form input").fill(key)
-    button(page, "Continue").click()
-
-
-def say(page, text):
-    page.get_by_label("Message").fill(text)
-    button(page, "Send").click()
-
-
-def open_admin(page, ferry, relay):
-    page.goto(f"{relay.url}/admin")
-    enter_key(page, ferry.admin(relay).secret)
-
-
-def closed_relay(ferry, models=("m",), script=None):
-    relay, engine = ferry.relay(**CLOSED), ferry.engine(models=models, script=script)
-    ferry.worker(relay, engine, key=ferry.key(relay, role="worker", owner="night-shift"))
-    return relay, engine
-
-
-def test_a_chat_streams_with_its_thinking_apart_and_keeps_its_history(page, ferry):
-    hold = Hold()
-    script = [Think("Hmm."), Say("Sea\u2028 ü"), hold, Say("salt"), End("length")]
-    relay, engine = ferry.simple(script=script)
-    page.goto(relay.url)
-    say(page, "first")
-    expect(page.locator(".answer")).to_have_text("Sea ü")
-    expect(page.locator(".thinking")).to_have_text("ThinkingHmm.")
-    ferry(hold.release)
-    expect(page.locator(".note")).to_have_text("The answer reached its token limit.")
-    say(page, "second")
-    expect(page.locator(".note")).to_have_count(2)
-    said = [message["content"] for message in engine.calls[-1].body["messages"]]
-    assert said == ["first", "Sea\u2028 üsalt", "second"]
-
-
-@pytest.mark.parametrize("start", [[], [Say("Once")]], ids=["silent", "streaming"])
-def test_stop_frees_the_engine(page, ferry, start):
-    relay, engine = ferry.simple(script=[*start, Hold()])
-    page.goto(relay.url)
-    say(page, "go")
-    ferry.until(lambda: engine.open)
-    expect(page.locator(".answer")).to_have_text("Once" if start else "")
-    button(page, "Stop").click()
-    expect(page.locator(".note")).to_have_text("Stopped.")
-    ferry.until(lambda: not engine.open and not relay.busy)
-    expect(page.get_by_label("Message")).to_be_focused()
-
-
-def test_a_failed_answer_never_looks_finished(page, ferry):
-    page.expected_failures += [400, "net::ERR_"]
-    relay, engine = ferry.simple(relay={"attempts": 1}, worker={"prefill": "no"})
-    errors = page.locator("#chat .error")
-    page.goto(relay.url)
-    engine.script = [Refuse(400, {"error": {"message": "too odd"}})]
-    say(page, "one")
-    expect(errors).to_contain_text([re.compile("too odd", re.I)])
-    expect(page.get_by_label("Message")).to_have_value("one")
-    engine.script = [Say("Half"), hold := Hold(), InBand("out of memory")]
-    say(page, "two")
-    expect(page.locator(".answer").last).to_have_text("Half")
-    ferry(hold.release)
-    expect(errors.nth(1)).to_contain_text(re.compile("out of memory", re.I))
-    engine.script = [Say("Cut"), Hold()]
-    say(page, "three")
-    expect(page.locator(".answer").last).to_have_text("Cut")
-    ferry(relay.kill)
-    expect(errors).to_have_count(3)
-    expect(page.locator("#stale")).to_contain_text("cannot be reached")
+from tests.pages.kit import MARKUP, button, closed_relay, enter_key, open_admin, redeem, say
+from tests.support.engine import Hold
+from tests.support.wires import Say, Think
 
 
 def test_a_closed_relay_shows_nothing_without_a_key(page, ferry):
@@ -117,106 +36,6 @@ def test_a_closed_relay_shows_nothing_without_a_key(page, ferry):
     assert "secret-a" not in page.content()
 
 
-def test_joining_by_invite(page, ferry):
-    page.expected_failures.append(401)
-    relay = ferry.relay(**CLOSED)
-    open_admin(page, ferry, relay)
-    button(page, "Make invite").click()
-    expect(page.locator("#invites")).to_contain_text("0 of 1")
-    link = page.locator("#invite-link").inner_text()
-    page.goto(link)
-    page.get_by_label("Your name").fill(MARKUP)
-    button(page, "Get my keys").click()
-    expect(page.locator("#owner")).to_contain_text(MARKUP)
-    expect(page.locator("#join-note")).to_contain_text("has set no install source")
-    key = page.locator("#worker-key").inner_text()
-    expect(page.locator("#join-line")).to_have_text(
-        f"TOKENFERRY_KEY={key} tokenferry worker {relay.url}"
-    )
-    ferry.worker(relay, ferry.engine(), key=key)
-    with page.expect_popup() as opened:
-        page.get_by_role("link", name="Open the playground").click()
-    say(opened.value, "hi")
-    expect(opened.value.locator(".answer")).to_have_text("Hello there")
-    expect(opened.value.locator("#board")).to_contain_text(MARKUP)
-    page.goto(link + "/")
-    page.get_by_label("Your name").fill("late")
-    button(page, "Get my keys").click()
-    expect(page.get_by_role("alert")).to_have_text("This invite is unknown, expired or used.")
-
-
-def test_making_and_revoking_a_key(page, ferry):
-    page.expected_failures.append(400)
-    relay, _ = closed_relay(ferry)
-    open_admin(page, ferry, relay)
-    form = page.locator("#new-key")
-    form.get_by_label("Name").fill("laptop")
-    form.get_by_text("Limits").click()
-    form.get_by_label("Models").fill("m, q*,")
-    form.get_by_label("At once").fill("2")
-    form.get_by_label("Pictures a day").fill("5")
-    form.get_by_label("Trusted workers only").check()
-    form.get_by_label("Expires").fill("soon")
-    button(page, "Make key").click()
-    expect(form.get_by_role("alert")).to_contain_text("should be like 30d")
-    form.get_by_label("Expires").fill("30d")
-    button(page, "Make key").click()
-    row = page.locator("#keys tr", has_text="laptop")
-    expect(row).to_contain_text(
-        re.compile(r"m, q\* · 2 at once · 5 pictures a day · private\s+in 30 d")
-    )
-    headers = bearer(page.locator("#secret").inner_text())
-    assert ferry(relay.chat, headers=headers).status_code == 200
-    button(page, "Revoke laptop").click()
-    expect(row).to_contain_text("revoked")
-    assert ferry(relay.chat, headers=headers).status_code == 401
-
-
-def test_an_invite_takes_quotas(page, ferry):
-    relay, _ = closed_relay(ferry)
-    open_admin(page, ferry, relay)
-    form = page.locator("#new-invite")
-    form.get_by_text("quotas").click()
-    form.get_by_label("Seconds transcribed a day").fill("600")
-    button(page, "Make invite").click()
-    expect(page.locator("#invite-link")).to_contain_text("/join/")
-    [invite] = ferry(relay.core.store.all, Invite)
-    assert invite.terms.seconds_per_day == 600
-
-
-def test_cancel_and_drain(page, ferry):
-    relay, engine = ferry.simple(script=[Hold()])
-    [worker] = relay.core.fleet.workers.values()
-    replies = []
-
-    async def ask():
-        replies.append(await relay.chat())
-
-    ferry(ferry.stack.nursery.start_soon, ask)
-    open_admin(page, ferry, relay)
-    button(page, "Cancel the request of 127.0.0.1").click()
-    ferry.until(lambda: replies and not engine.open)
-    assert "operator cancelled" in replies[0].text
-    button(page, "Drain w").click()
-    expect(button(page, "Resume w")).to_be_focused()
-    assert worker.drained
-    button(page, "Resume w").click()
-    ferry.until(lambda: not worker.drained)
-
-
-def test_ban_and_unban(page, ferry, tmp_path):
-    relay = ferry.relay()
-    flags = ["--name", "w", "--engine", ferry.engine().url, "--pause-file", tmp_path / "paused"]
-    with started("worker", relay.url, *flags) as worker:
-        open_admin(page, ferry, relay)
-        button(page, "Ban w").click()
-        worker.expect("has banned this worker")
-    expect(page.locator("#workers")).to_contain_text("No worker is connected")
-    assert relay.core.gate.bans == {"127.0.0.1"}
-    button(page, "Unban w").click()
-    ferry.until(lambda: not relay.core.gate.bans)
-
-
 def test_a_refresh_keeps_forms_focus_and_the_chosen_model(page, ferry):
     relay, _ = ferry.simple(models=["b"])
     leaving = ferry.worker(relay, ferry.engine(models=["c"]), name="leaving")
@@ -230,13 +49,15 @@ def test_a_refresh_keeps_forms_focus_and_the_chosen_model(page, ferry):
     expect(page.get_by_label("Message")).to_have_value("half a thought")
     expect(page.get_by_label("Message")).to_be_focused()
 
-    open_admin(page, ferry, relay)
-    page.locator("#new-key").get_by_label("Name").fill("half a name")
+    open_admin(page, ferry, relay, "keys")
     button(page, "Revoke admin").focus()
     ferry.key(relay, "newer")
     expect(page.locator("#keys tbody bdi").first).to_have_text("newer")
     expect(button(page, "Revoke admin")).to_be_focused()
-    expect(page.locator("#new-key").get_by_label("Name")).to_have_value("half a name")
+    page.get_by_label("Search").press_sequentially("new")
+    expect(page.locator("#keys tbody tr")).to_have_count(1)
+    expect(page.get_by_label("Search")).to_be_focused()
+    expect(page.get_by_label("Search")).to_have_value("new")
 
 
 def test_markup_stays_text(page, ferry):
@@ -250,22 +71,50 @@ def test_markup_stays_text(page, ferry):
         expect(page.locator(place)).to_contain_text(MARKUP)
     assert page.url == f"{relay.url}/"
     open_admin(admin := page.context.new_page(), ferry, relay)
-    for place, names in [("#workers", "wom"), ("#requests", "mkw"), ("#keys", "ko")]:
+    for view, names in [("requests", "mkw"), ("keys", "ko"), ("models", "m"), ("workers", "wom")]:
+        admin.get_by_role("link", name=view.title(), exact=True).click()
         for name in names:
-            expect(admin.locator(place)).to_contain_text(name + MARKUP)
-    expect(button(admin, f"Ban w{MARKUP}")).to_be_visible()
-    assert page.locator("main img").count() == admin.locator("main img").count() == 0
+            expect(admin.locator(f"[data-key={view}]")).to_contain_text(
+                name + MARKUP, ignore_case=True
+            )
+        assert admin.locator("main img").count() == 0
+    button(admin, f"Ban w{MARKUP}").click()
+    expect(admin.get_by_role("dialog")).to_contain_text(f"Ban w{MARKUP} (o{MARKUP})?")
+    assert page.locator("#chat img").count() == admin.locator("main img").count() == 0
 
 
-def test_long_names_fit_a_phone(page, ferry):
+def test_long_names_fit_a_phone_and_short_ones_stay_whole(page, ferry):
     relay = ferry.relay()
     key = ferry.key(relay, "K" * 256, role="worker", owner="O" * 256)
-    ferry.worker(relay, ferry.engine(models=["M" * 256]), key=key, name="W" * 64)
-    page.set_viewport_size({"width": 360, "height": 700})
-    for path in ("", f"k/{ferry.admin(relay).secret}/admin"):
+    ferry.worker(relay, ferry.engine(models=["M" * 256, "gemma"]), key=key, name="W" * 64)
+    admin = f"k/{ferry.admin(relay).secret}/admin"
+    for path in ("", admin, "admin#keys", "admin#models"):
+        page.set_viewport_size({"width": 360, "height": 700})
         page.goto(f"{relay.url}/{path}")
-        expect(page.locator("#content")).to_contain_text("M" * 256)
+        expect(page.locator("#content")).to_contain_text(
+            "K" * 256 if "#k" in path else "m" * 256, ignore_case=True
+        )
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
+        page.set_viewport_size({"width": 768, "height": 700})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 768
+        if "#k" not in path:
+            assert page.locator("table bdi", has_text="gemma").first.bounding_box()["height"] < 30
+
+
+def test_a_lost_relay_is_in_sight_and_its_figures_look_old(page, ferry):
+    page.expected_failures.append("net::ERR_")
+    relay, _ = ferry.simple()
+    page.goto(relay.url)
+    open_admin(admin := page.context.new_page(), ferry, relay)
+    for each in (page, admin):
+        each.set_viewport_size({"width": 400, "height": 300})
+        each.locator("section").last.scroll_into_view_if_needed()
+        assert each.evaluate("scrollY") > 100
+    ferry(relay.kill)
+    for each, figures in [(page, "#stats"), (admin, "#view")]:
+        expect(each.locator("#stale")).to_contain_text(re.compile("cannot be reached.*as of"))
+        expect(each.locator("#stale")).to_be_in_viewport()
+        expect(each.locator(figures)).to_have_css("opacity", "0.45")
 
 
 async def strip_prefix(port, prefix, task_status):
@@ -304,11 +153,12 @@ def test_under_a_sub_path_and_behind_a_key(page, ferry, slash):
     expect(page.locator(".answer")).to_have_text("Hello there")
     expect(page.locator("#snippet")).to_contain_text(f" {base}/v1/chat/completions")
     page.goto(f"{base}/k/{ferry.admin(relay).secret}/Admin{slash}")
+    page.get_by_role("link", name="Invites").click()
+    button(page, "New invite").click()
     button(page, "Make invite").click()
-    expect(page.locator("#invite-link")).to_contain_text(f"{base}/join/")
-    page.goto(page.locator("#invite-link").inner_text() + slash)
-    page.get_by_label("Your name").fill("garage")
-    button(page, "Get my keys").click()
+    expect(page.locator("#secret")).to_contain_text(f"{base}/join/")
+    assert page.locator(".brand").evaluate("link => link.href") == f"{base}/"
+    redeem(page, page.locator("#secret").inner_text() + slash)
     expect(page.locator("#join-line")).to_contain_text(f"worker {base}")
     if not slash:
         page.expected_failures += [404, "MIME type"]  # until the page has added the slash

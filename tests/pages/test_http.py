@@ -1,6 +1,8 @@
 """The pages' routes and view code, with no browser."""
 
+import random
 import re
+from html.parser import HTMLParser
 
 import pytest
 
@@ -9,7 +11,9 @@ from tokenferry.relay.usage.history import Sample
 from tokenferry.relay.web.pages import home
 from tokenferry.relay.web.pages.charts import charts
 from tokenferry.relay.web.pages.files import installable
-from tokenferry.relay.web.pages.rendering import compact
+from tokenferry.relay.web.pages.markdown import to_html
+from tokenferry.relay.web.pages.rendering import compact, span
+from tokenferry.relay.web.pages.tables import Query
 
 HTML = {"accept": "text/html,*/*;q=0.8"}
 
@@ -108,3 +112,38 @@ def test_a_chart_scales_its_points_and_leaves_gaps():
 def test_numbers_are_short():
     numbers = [0, 2.54, 9999, 12_345, 999_999, 2_500_000]
     assert list(map(compact, numbers)) == ["0", "2.5", "9,999", "12.3k", "1M", "2.5M"]
+
+
+def test_spans_lose_little_in_rounding():
+    spans = [-1, 90, 100 * 60, 36 * 3600, 30 * 86400 - 5]
+    assert list(map(span, spans)) == ["0 s", "90 s", "100 min", "36 h", "30 d"]
+
+
+@pytest.mark.parametrize(
+    ("page", "first"), [("", 0), ("2", 25), ("0", 0), ("-1", 0), ("x", 0), ("9" * 5000, 50)]
+)
+def test_any_page_number_gives_a_page(page, first):
+    table = Query("keys", {"keys": page}).table("keys", range(60), str)
+    assert table.rows == list(range(first, min(first + 25, 60)))
+
+
+def test_markdown_makes_only_harmless_html():
+    pieces = ["<script>", "<a href=x>", "[a](", "javascript:1", "/k/x", "https://a.example", ")"]
+    pieces += ["![", "]", "<", ">", '"', " onx=", "```", "\n", "|a|\n|:-:|\n", "*", "&#106;", "\0"]
+    chance, tags = random.Random(1), []
+    parser = HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    for _ in range(300):
+        parser.feed(to_html("".join(chance.choices(pieces, k=12)) + "\n\n<https://a.example>"))
+    assert {"a", "table", "code"} <= {tag for tag, _ in tags}
+    for tag, attributes in tags:
+        assert tag not in ("script", "img")
+        assert attributes.keys() <= {"href", "title", "target", "rel", "class"}
+        assert attributes.get("href", "")[:8] in ("", "https://")
+    assert len(to_html(f"[a]: https://{'x' * 999}\n\n" + "[a] " * 999)) < 9000
+
+
+async def test_markdown_has_a_size_limit(stack):
+    relay = await stack.relay()
+    for text, status in [("*a*", 200), ("a" * 32_769, 413), (None, 400)]:
+        assert (await relay.http.post("/markdown", json={"text": text})).status_code == status

@@ -7,10 +7,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect
+from playwright.sync_api import Error, expect
 
+from tests.pages.kit import copied, invite_link, redeem
 from tests.support.debian import from_package
+from tests.support.engine import Refuse
 from tests.support.processes import environment
+from tests.support.programs import program
 
 PROGRAMS = Path(sys.executable).parent
 RUNNERS = {"curl": ["sh"]} | dict.fromkeys(
@@ -18,14 +21,6 @@ RUNNERS = {"curl": ["sh"]} | dict.fromkeys(
 )
 AWKWARD = 'org/it\'s "a" $(touch x) `touch y` {b} $& .. é😀:q4'
 BEYOND_GEMINI = "\\n?#%41"
-
-
-def redeem(page, ferry, relay):
-    invite = ferry(ferry.admin(relay), "POST", "invites", {})
-    page.goto(relay.url + invite["path"])
-    page.get_by_label("Your name").fill("garage")
-    page.get_by_role("button", name="Get my keys").click()
-    expect(page.locator("#join-line")).to_be_visible()
 
 
 @pytest.mark.parametrize("keyed", [False, True], ids=["open", "keyed"])
@@ -36,7 +31,9 @@ def test_every_snippet_runs_whatever_the_model_is_called(page, ferry, tmp_path, 
         models=[model], relay={"open": False, "open_workers": True} | {"open_clients": not keyed}
     )
     if keyed:
-        redeem(page, ferry, relay)
+        page.goto(f"{relay.url}/?key={(key := ferry.key(relay))}")
+        expect(page.locator("#snippet")).to_contain_text("•" + key[-4:])
+        assert key not in page.content()
     else:
         page.goto(relay.url)
     (folder := tmp_path / "empty").mkdir()
@@ -45,7 +42,7 @@ def test_every_snippet_runs_whatever_the_model_is_called(page, ferry, tmp_path, 
         if client == "Gemini" and BEYOND_GEMINI in model:
             expect(page.locator("#snippet-note")).to_contain_text("refuses this model's name")
             continue
-        text = page.locator("#snippet").inner_text()
+        text = copied(page, "Snippet")
         env = environment({"no_proxy": "127.0.0.1"})
         ran = subprocess.run(
             command, input=text, text=True, capture_output=True, cwd=folder, env=env
@@ -55,10 +52,50 @@ def test_every_snippet_runs_whatever_the_model_is_called(page, ferry, tmp_path, 
     assert not list(folder.iterdir())
 
     page.get_by_role("radio", name="JavaScript").check()
-    text = page.locator("#snippet").inner_text()
+    text = copied(page, "Snippet")
     with page.expect_console_message() as printed:
         page.evaluate(f"async () => {{ {text} }}")
     assert printed.value.text == "Hello there"
+    page.expected_failures.append(400)
+    engine.script = [Refuse(400, {"error": {"message": "too odd"}})]
+    with pytest.raises(Error, match="too odd"):
+        page.evaluate(f"async () => {{ {text} }}")
+
+
+@pytest.mark.real
+def test_a_windows_visitor_gets_lines_that_powershell_runs(page, ferry, tmp_path):
+    model, source = AWKWARD + " it’s", "https://files.example/$(x)'’`;.whl"
+    relay, engine = ferry.simple(models=[model], relay={"install_source": source})
+    page.add_init_script("Object.defineProperty(navigator, 'userAgent', {value: 'Windows NT 10'})")
+    redeem(page, invite_link(ferry, relay))
+    script = [copied(page, "Snippet"), copied(page, "Join line")]
+    page.get_by_role("radio", name="pip").check()
+    script.append(copied(page, "Join line"))
+    (programs := tmp_path / "tokenferry-env" / "Scripts").mkdir(parents=True)
+    for name in ("uvx", "py", "pip", "tokenferry"):
+        (programs / name).write_text(f'#!/bin/sh\necho "{name} $* $TOKENFERRY_KEY"\n')
+        (programs / name).chmod(0o755)
+    (tmp_path / "lines.ps1").write_text("\n".join(script))
+    more = {
+        "PATH": f"{programs}{os.pathsep}{os.defpath}",
+        "HOME": str(tmp_path),
+        "no_proxy": "127.0.0.1",
+    }
+    more |= {"POWERSHELL_TELEMETRY_OPTOUT": "1", "POWERSHELL_UPDATECHECK": "Off"}
+    more["DOTNET_ROOT"] = str(program("pwsh").parents[1] / "lib" / "dotnet")
+    command = [program("pwsh"), "-NoProfile", "-File", "lines.ps1"]
+    ran = subprocess.run(
+        command, text=True, capture_output=True, cwd=tmp_path, env=environment(more)
+    )
+    key = page.locator("#worker-key").inner_text()
+    assert ran.stdout.splitlines() == [
+        "Hello there",
+        f"uvx --from {source} tokenferry worker {relay.url} {key}",
+        f"py -m venv tokenferry-env {key}",
+        f"pip install -q {source} {key}",
+        f"tokenferry worker {relay.url} {key}",
+    ], ran.stderr
+    assert engine.calls[-1].body["model"] == model
 
 
 def test_lines_use_the_public_url_and_quote_it(page, ferry):
@@ -83,7 +120,7 @@ def test_the_join_line_installs_the_served_wheel_and_joins(page, ferry, tmp_path
     packed = wheel.read_bytes()
     assert b"pages/templates/home.html" in packed and b"pages/static/home.js" in packed
     relay, engine = ferry.relay(open=False, install_source=str(wheel)), ferry.engine()
-    redeem(page, ferry, relay)
+    redeem(page, invite_link(ferry, relay))
     more = {
         "PATH": f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}",
         "TOKENFERRY_ENGINE": engine.url,

@@ -24,6 +24,7 @@ class Authenticator:
     ) -> None:
         self.settings = settings
         self.bans: set[str] = set()
+        #: The keys of the models that are reserved for trusted workers.
         self.claims: set[str] = set()
         #: Called when a key or a ban has changed, or a key has expired.
         self.on_change: Callable[[], None] = lambda: None
@@ -32,6 +33,7 @@ class Authenticator:
         self._keys: dict[str, Key] = {}
         self._lent: dict[str, Key] = {}
         self._unsaved_claims: set[str] = set()
+        self._waived_claims: set[str] = set()
         self._revision: object = None
         self._refreshed = -float("inf")
         self._refreshing = trio.Lock()
@@ -54,7 +56,8 @@ class Authenticator:
                 claims = await self._store.all(Claim)
                 self._keys = {key.digest: key for key in keys} | self._lent
                 self.bans = {ban.id for ban in bans}
-                self.claims = {claim.id for claim in claims} | self._unsaved_claims
+                self._waived_claims = {claim.id for claim in claims if claim.waived}
+                self.claims = {c.id for c in claims if not c.waived} | self._unsaved_claims
                 self._revision, self._next_expiry = revision, 0
                 self.tick()
             self._refreshed = began
@@ -71,7 +74,8 @@ class Authenticator:
 
     def claim(self, model_key: str, by: Caller | None) -> None:
         """Reserve a model's name for trusted workers. A lent key's run leaves no such trace."""
-        if model_key not in self.claims and not (by and by.key and by.key.digest in self._lent):
+        is_new = model_key not in self.claims and model_key not in self._waived_claims
+        if is_new and not (by and by.key and by.key.digest in self._lent):
             self.claims.add(model_key)
             self._unsaved_claims.add(model_key)
 

@@ -1,67 +1,48 @@
 """Making and changing keys and invites, for the commands and the admin API alike."""
 
-import contextlib
-import difflib
-import re
+import hmac
 import time
-from datetime import UTC, datetime
-from typing import Final
+from collections import Counter
+from typing import Final, get_args
 
 import msgspec
-from msgspec import Struct
 
 from tokenferry.dialects.wire import shaped
+from tokenferry.relay.admin.fields import (
+    LAST_TIME,
+    changed_terms,
+    check_future,
+    parse_name,
+    parse_time,
+    split,
+)
 from tokenferry.relay.store import records
 from tokenferry.relay.store.base import Store
 from tokenferry.relay.store.records import Invite, Key, Redemption, Role, Terms, digest, new_id
 from tokenferry.turn.failure import Failure, Kind, invalid
-from tokenferry.turn.models import Name
 from tokenferry.turn.request import Json
 
 _OWN_FIELDS: Final = ("name", "owner", "expires", "trusted")
-_SPANS: Final = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-_LAST_TIME: Final = 253402300799  # the year 9999
 _MOST_USES: Final = 1000
 _MAX_VOLUNTEER_NAME: Final = 40
-
-
-def parse_time(value: object) -> float | None:
-    """A span from now such as `30d`, an ISO date or time (UTC unless it says), or Unix time."""
-    text = "never" if value is None else str(value).strip().lower()
-    moment = -1.0
-    if text in ("never", "none"):
-        return None
-    if span := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhdw])", text):
-        moment = time.time() + float(span[1]) * _SPANS[span[2]]
-    elif isinstance(value, int | float) and not isinstance(value, bool):
-        moment = value
-    else:
-        with contextlib.suppress(ValueError, OverflowError):
-            when = datetime.fromisoformat(text.upper())
-            moment = when.replace(tzinfo=when.tzinfo or UTC).timestamp()
-    if not 0 < moment <= _LAST_TIME:
-        raise invalid("expires", "should be like 30d, 12h, 2030-01-31 or never")
-    return moment
-
-
-def _split(changes: Json, own: tuple[str, ...]) -> tuple[Json, Json]:
-    """The changes to a record's own fields, and to its terms."""
-    known = (*own, *Terms.__struct_fields__)
-    for name in changes.keys() - set(known):
-        nearest = difflib.get_close_matches(name[:64].lower(), known, 1, 0)[0]
-        raise invalid(name[:64], f"cannot be set. Did you mean `{nearest}`?")
-    terms = {name: value for name, value in changes.items() if name not in own}
-    return {name: changes[name] for name in own if name in changes}, terms
+_SHORTEST_RECEIPT: Final = 32
+#: Begins the digest of an invite that gives no worker key. Were that a field, a relay of release
+#: 0.1.0 on the same store would ignore it and give one. This way it does not know the invite.
+_CLIENT_ONLY: Final = "client:"
 
 
 def _changed(key: Key, changes: Json) -> Key:
-    own, terms = _split(changes, _OWN_FIELDS)
+    own, terms = split(changes, _OWN_FIELDS)
+    if "name" in own:
+        own["name"] = parse_name(own["name"], "name")
+    if own.get("owner") is not None:
+        own["owner"] = parse_name(own["owner"], "owner")
     if "expires" in own:
         own["expires"] = parse_time(own["expires"])
     if terms and key.role != "client":
         raise invalid(next(iter(terms)), "applies only to client keys")
-    merged = shaped(msgspec.to_builtins(key.terms) | terms, Terms)
-    return shaped(msgspec.to_builtins(key) | own | {"terms": msgspec.to_builtins(merged)}, Key)
+    own["terms"] = msgspec.to_builtins(changed_terms(key.terms, terms))
+    return shaped(msgspec.to_builtins(key) | own, Key)
 
 
 def describe(key: Key) -> Json:
@@ -72,15 +53,12 @@ def describe(key: Key) -> Json:
     return {**fields, **terms}
 
 
-class _NewKey(Struct):
-    name: Name
-    role: Role = "client"
-
-
 async def add_key(store: Store, fields: Json) -> tuple[Key, str]:
-    wanted = shaped(fields, _NewKey)
-    key, secret = Key.make(wanted.name, wanted.role)
+    if (role := fields.get("role", "client")) not in get_args(Role):
+        raise invalid("role", "must be client, worker or admin")
+    key, secret = Key.make(parse_name(fields.get("name"), "name"), role)
     key = _changed(key, {name: value for name, value in fields.items() if name != "role"})
+    check_future(key.expires)
     await store.put(key)
     return key, secret
 
@@ -117,51 +95,100 @@ async def revoke_key(store: Store, name: str) -> Key:
 
 
 async def add_invite(store: Store, fields: Json) -> tuple[Invite, str]:
-    own, terms = _split(fields, ("uses", "expires"))
+    own, terms = split(fields, ("uses", "expires", "client_only"))
     uses = shaped(own.get("uses", 1), int, "uses")
     if not 1 <= uses <= _MOST_USES:
         raise invalid("uses", f"must be between 1 and {_MOST_USES}")
+    client_only = shaped(own.get("client_only", False), bool, "client_only")
     secret = records.new_secret(records.INVITE_PREFIX)
     invite = Invite(
         id=new_id(),
-        digest=digest(secret),
+        digest=_CLIENT_ONLY * client_only + digest(secret),
         created=time.time(),
-        expires=parse_time(own.get("expires", "7d")) or _LAST_TIME,
+        expires=parse_time(own.get("expires", "7d")) or LAST_TIME,
         uses=uses,
-        terms=shaped(terms, Terms),
+        terms=changed_terms(Terms(), terms),
     )
+    check_future(invite.expires)
     await store.put(invite)
     return invite, secret
 
 
+def is_client_only(invite: Invite) -> bool:
+    return invite.digest.startswith(_CLIENT_ONLY)
+
+
 async def list_invites(store: Store) -> list[Json]:
-    used = [redemption.id.partition("-")[0] for redemption in await store.all(Redemption)]
+    used = Counter(redemption.id.partition("-")[0] for redemption in await store.all(Redemption))
     return [
-        {"id": i.id, "expires": i.expires, "uses": i.uses, "used": used.count(i.id)}
+        {"id": i.id, "expires": i.expires, "uses": i.uses, "used": used[i.id]}
+        | {"client_only": is_client_only(i), **msgspec.to_builtins(i.terms)}
         for i in sorted(await store.all(Invite), key=lambda invite: invite.created)
     ]
 
 
-async def redeem(store: Store, secret: str, name: str) -> Json | None:
-    """Make a volunteer's two keys. None if the invite is unknown, expired or used up."""
-    name = shaped(name.strip(), Name, "name")
-    if len(name) > _MAX_VOLUNTEER_NAME:
-        raise invalid("name", f"is longer than {_MAX_VOLUNTEER_NAME} characters")
-    invite = next((i for i in await store.all(Invite) if i.digest == digest(secret)), None)
-    if invite is None or invite.expires <= time.time():
+async def _find_invite(store: Store, secret: str) -> Invite | None:
+    wanted, invites = digest(secret), await store.all(Invite)
+    return next((i for i in invites if i.digest.removeprefix(_CLIENT_ONLY) == wanted), None)
+
+
+def _free_use(invite: Invite, redemptions: list[Redemption]) -> str | None:
+    """The id for the invite's next redemption, if it can have one."""
+    taken = {redemption.id for redemption in redemptions}
+    free = (id for use in range(invite.uses) if (id := f"{invite.id}-{use}") not in taken)
+    return next(free, None) if invite.expires > time.time() else None
+
+
+async def usable_invite(store: Store, secret: str) -> Invite | None:
+    invite = await _find_invite(store, secret)
+    return invite if invite and _free_use(invite, await store.all(Redemption)) else None
+
+
+async def _spend(store: Store, invite: Invite, name: str, receipt: str) -> Redemption | None:
+    """The use that has this receipt, or else a new one."""
+    while True:  # another may take the same use at the same moment
+        redemptions = await store.all(Redemption)
+        if earlier := next((each for each in redemptions if each.receipt == receipt), None):
+            return earlier
+        if (id := _free_use(invite, redemptions)) is None:
+            return None
+        # The suffix keeps a volunteer from taking another's name, and with it their credit.
+        new = Redemption(id=id, owner=f"{name} #{new_id()[:6]}", receipt=receipt)
+        if await store.swap(None, new):
+            return new
+
+
+async def redeem(store: Store, secret: str, name: object, receipt: object = None) -> Json | None:
+    """Make a guest's keys. None if the invite is unknown, expired or used up.
+
+    `receipt` is a random secret of the guest's. The keys follow from it, so one who asks again
+    after a lost reply gets the same keys, though the store holds only their hashes.
+    """
+    name = parse_name(name, "name", _MAX_VOLUNTEER_NAME)
+    receipt = shaped(receipt or records.new_secret(""), str, "receipt")
+    if len(receipt) < _SHORTEST_RECEIPT:
+        raise invalid("receipt", f"must be at least {_SHORTEST_RECEIPT} random characters")
+
+    def derived(purpose: str) -> str:
+        seed = f"{secret.lower()} {receipt}".encode(errors="replace")
+        return hmac.digest(seed, purpose.encode(), "sha256").hex()
+
+    invite = await _find_invite(store, secret)
+    if not invite or not (use := await _spend(store, invite, name, derived("receipt"))):
         return None
-    # The suffix keeps a volunteer from taking another's name, and with it their credit.
-    owner = f"{name} #{new_id()[:6]}"
-    taken = {redemption.id for redemption in await store.all(Redemption)}
-    for id in (f"{invite.id}-{use}" for use in range(invite.uses)):
-        if id not in taken and await store.swap(None, Redemption(id=id, owner=owner)):
-            break
-    else:
-        return None
-    made: Json = {"owner": owner}
-    for role in ("worker", "client"):
-        key, made[f"{role}_key"] = Key.make(f"{owner} {role}", role)
-        key.owner, key.trusted = owner, False
-        key.terms = invite.terms if role == "client" else key.terms
-        await store.put(key)
+    made: Json = {"owner": use.owner}
+    roles: list[Role] = ["client"] if is_client_only(invite) else ["worker", "client"]
+    for role in roles:
+        made[f"{role}_key"] = key_secret = records.KEY_PREFIX + derived(role)[:48]
+        key = Key(
+            id=derived(f"{role} id")[:12],
+            name=f"{use.owner} {role}",
+            role=role,
+            digest=digest(key_secret),
+            created=time.time(),
+            owner=use.owner,
+            trusted=False,
+            terms=invite.terms if role == "client" else Terms(),
+        )
+        await store.swap(None, key)  # a key made before stays as it is, revoked or not
     return made

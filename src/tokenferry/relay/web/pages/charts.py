@@ -21,6 +21,8 @@ class Chart(NamedTuple):
     seconds: int
     line: str
     area: str
+    #: The points that have no neighbour to be joined to.
+    dots: str
 
 
 def _round_up(value: float) -> float:
@@ -45,12 +47,14 @@ def _chart(
         x, y = _WIDTH * (1 - (end - time) / seconds), _HEIGHT * (1 - value / top)
         runs[-1].append((round(x, 1), round(y, 1)))
         previous = time
-    line = area = ""
+    line = area = dots = ""
     for run in runs:
         points = " ".join(f"{x:g},{y:g}" for x, y in run)
         line += f"M{points}h0"  # h0 makes a lone point a dot
+        dots += f"M{points}h0" if len(run) == 1 else ""
         area += f"M{run[0][0]:g},{_HEIGHT} {points}V{_HEIGHT}z"
-    return Chart(title, unit, known[-1][1] if known else None, peak, top, seconds, line, area)
+    latest = known[-1][1] if known else None
+    return Chart(title, unit, latest, peak, top, seconds, line, area, dots)
 
 
 def charts(history: list[Sample]) -> list[Chart]:

@@ -1,9 +1,9 @@
-"""The home page's fragment. Strangers poll it, so it is cached and names no worker or key."""
+"""The home page's fragment. Strangers poll it, so it is cached and names no one else's worker."""
 
 import heapq
 import math
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from typing import Final, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -16,7 +16,7 @@ from tokenferry.relay.store.usage import Credit
 from tokenferry.relay.web.pages.files import installable
 from tokenferry.relay.web.pages.rendering import render
 from tokenferry.relay.workers.routing import Router
-from tokenferry.turn.models import Model, model_key, plain_name
+from tokenferry.turn.models import VISION, Model, matches, model_key, plain_name
 
 FRESH_SECONDS: Final = 1.5
 _MODELS_SHOWN: Final = 200
@@ -64,11 +64,20 @@ def _rows(router: Router, caller: Caller, overview: Overview) -> list[_ModelRow]
     return sorted(rows, key=lambda row: -row.workers)
 
 
-def _render(router: Router, caller: Caller, overview: Overview, credits: dict[str, Credit]) -> str:
+def _render(
+    router: Router,
+    caller: Caller,
+    overview: Overview,
+    credits: dict[str, Credit],
+    claims: Container[str],
+) -> str:
     settings = router.settings
     rows = _rows(router, caller, overview)
     shown = rows[:_MODELS_SHOWN]
     working = [worker for worker in overview.workers if worker.slots and not worker.drained]
+    chats = {model_key(row.name): row for row in shown if GENERATE.name in row.model.abilities}
+    default = chats.get(model_key(settings.default_model or ""))
+    reserves = not (settings.trust_all_workers or "claimed" in settings.untrusted_may_serve)
     return render(
         "home_fragment.html",
         rows=shown,
@@ -79,15 +88,32 @@ def _render(router: Router, caller: Caller, overview: Overview, credits: dict[st
         waiting=sum(load.waiting for load in overview.loads.values()),
         rate=overview.history[-1].tokens_per_second if overview.history else 0,
         board=_board(credits, overview.workers),
+        reserved=[row.name for row in shown if reserves and model_key(row.name) in claims],
         facts={
-            "models": [row.name for row in shown if GENERATE.name in row.model.abilities],
+            "models": [row.name for row in chats.values()],
+            "seeing": [row.name for row in chats.values() if VISION in row.model.abilities],
+            "defaultModel": default and default.name,
             "publicUrl": settings.public_url,
             "source": installable(settings.install_source),
             "sourceIsSet": bool(settings.install_source),
-            "openClients": settings.is_open_to("client"),
             "openWorkers": settings.is_open_to("worker"),
         },
     )
+
+
+def _queued(caller: Caller, overview: Overview) -> list[str]:
+    """The models for which the caller is waiting, or may be if not every request is listed."""
+    name = caller.key.name if caller.key else caller.address
+    models = {r.model for r in overview.requests if r.caller == name and r.worker is None}
+    if overview.in_flight > len(overview.requests):
+        full = (key for key, load in overview.loads.items() if load.waiting)
+        models |= {key for key in full if matches(key, caller.terms.models or ["*"])}
+    return sorted(map(model_key, models))
+
+
+def _render_own(caller: Caller, overview: Overview) -> str:
+    workers = [w for w in overview.workers if w.owner == caller.owner] if caller.owner else []
+    return render("own_fragment.html", workers=workers, queued=_queued(caller, overview))
 
 
 class _Cache:
@@ -108,6 +134,7 @@ async def fragment(
     caller: Caller,
     look: Callable[[], Awaitable[Overview]],
     credits: dict[str, Credit],
+    claims: Container[str] = (),
 ) -> str:
     cache = _caches.get(router) or _caches.setdefault(router, _Cache())
     async with cache.lock:
@@ -116,5 +143,5 @@ async def fragment(
             cache.expires = trio.current_time() + FRESH_SECONDS
         view = caller.terms.private, tuple(caller.terms.models)
         if view not in cache.fragments:
-            cache.fragments[view] = _render(router, caller, cache.overview, credits)
-        return cache.fragments[view]
+            cache.fragments[view] = _render(router, caller, cache.overview, credits, claims)
+        return cache.fragments[view] + _render_own(caller, cache.overview)

@@ -1,5 +1,6 @@
 """Templates, and the ways in which they write numbers."""
 
+import time
 from typing import Final
 
 import jinja2
@@ -18,8 +19,17 @@ def compact(number: float) -> str:
 
 
 def span(seconds: float) -> str:
-    size, unit = next((each for each in _SPANS if seconds >= each[0]), (1, "s"))
+    """In the largest unit of which there are two, so that rounding loses little."""
+    size, unit = next((each for each in _SPANS if seconds >= 2 * each[0]), (1, "s"))
     return f"{max(seconds, 0) / size:.0f} {unit}"
+
+
+def moment(unix_time: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(unix_time))
+
+
+def size(count: int) -> str:
+    return f"{compact(count / 2**30)} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
 
 
 def counted(number: int, noun: str) -> str:
@@ -34,7 +44,9 @@ _templates: Final = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.filters |= {"compact": compact, "span": span, "counted": counted, "listed": listed}
+_templates.filters |= {
+    each.__name__: each for each in (compact, span, moment, size, counted, listed)
+}
 
 
 def render(template: str, **values: object) -> str:

@@ -26,6 +26,7 @@ _RECORDS = {f"{shape.kind}s": shape for shape in RECORDS}
 _REPORT_TYPES: Final = {"json": "application/json", "csv": "text/csv; charset=utf-8"}
 #: About how many bytes a listed record or request takes.
 _ITEM_SIZE: Final = 256
+_DEAD_INVITE: Final = "this invite is unknown, expired or used; ask its sender for a new link"
 T = TypeVar("T")
 
 
@@ -137,14 +138,26 @@ async def add_invite(context: Context) -> Response:
     return await _in_force(context, {"id": invite.id, "path": f"/join/{secret}"}, 201)
 
 
+@routes.get("/join/<secret>/offer")
+@audience("public")
+async def invite_offer(context: Context, secret: str) -> Response:
+    """What an invite would give, without spending it."""
+    authenticator, address = context.relay.authenticator, context.caller.address
+    authenticator.check_failures(address)
+    if (invite := await manage.usable_invite(context.relay.store, secret)) is None:
+        raise authenticator.refusal(address, _DEAD_INVITE)
+    return await _in_force(context, {"client_only": manage.is_client_only(invite)})
+
+
 @routes.post("/join/<secret>")
 @audience("public")
 async def redeem(context: Context, secret: str) -> Response:
     authenticator, address = context.relay.authenticator, context.caller.address
     authenticator.check_failures(address)
-    name = shaped((await context.json()).get("name"), str, "name")
-    if (made := await manage.redeem(context.relay.store, secret, name)) is None:
-        raise authenticator.refusal(address, "this invite is unknown, expired or used")
+    body = await context.json()
+    made = await manage.redeem(context.relay.store, secret, body.get("name"), body.get("receipt"))
+    if made is None:
+        raise authenticator.refusal(address, _DEAD_INVITE)
     return await _in_force(context, made, 201)
 
 
@@ -179,10 +192,28 @@ async def records(context: Context, kind: str) -> Response:
     return await _listing(await context.relay.store.all(_RECORDS[kind]))
 
 
+async def _find_claim(context: Context, name: str) -> Claim:
+    await context.relay.authenticator.refresh()  # which saves the newest claims
+    claims = {claim.id: claim for claim in await context.relay.store.all(Claim)}
+    if (claim := claims.get(model_key(name_in_path(name, claims)))) is None:
+        raise Failure(Kind.NOT_FOUND, "no such claim is here")
+    return claim
+
+
+@routes.patch("/admin/claims/<path:name>")
+async def waive_claim(context: Context, name: str) -> Response:
+    """Deleting would not do while a trusted worker offers the model, and so claims it again."""
+    waived = shaped((await context.json()).get("waived"), bool, "waived")
+    claim = await _find_claim(context, name)
+    claim.waived = waived
+    await context.relay.store.put(claim)
+    return await _in_force(context, claim)
+
+
 @routes.delete("/admin/<any(bans, claims, invites):kind>/<path:id>")
 async def delete_record(context: Context, kind: str, id: str) -> Response:
     shape = _RECORDS[kind]
-    id = name_in_path(id, context.relay.authenticator.claims) if shape is Claim else id
+    id = (await _find_claim(context, id)).id if shape is Claim else id
     if not await context.relay.store.delete(shape, model_key(id)):
         raise Failure(Kind.NOT_FOUND, f"no such {shape.kind} is here")
     return await _in_force(context, {})

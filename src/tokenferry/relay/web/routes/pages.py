@@ -9,23 +9,21 @@ import trio
 from quart import Blueprint, Response
 
 from tokenferry.dialects.ollama.catalog import GREETING
-from tokenferry.relay.admin import manage
-from tokenferry.relay.store.base import StoreError
-from tokenferry.relay.store.records import Ban
-from tokenferry.relay.web.pages import files, home
-from tokenferry.relay.web.pages.charts import charts
+from tokenferry.dialects.wire import shaped
+from tokenferry.relay.web.pages import files, home, markdown
 from tokenferry.relay.web.pages.rendering import render
-from tokenferry.relay.web.routes.context import Context, audience, scope_of
+from tokenferry.relay.web.pages.tables import Query
+from tokenferry.relay.web.routes.admin_views import VIEWS, Views
+from tokenferry.relay.web.routes.context import Context, audience, json_response, scope_of
 from tokenferry.runtime.bodies import in_thread
-from tokenferry.turn.failure import Failure, Kind
+from tokenferry.turn.failure import Failure, Kind, invalid
+from tokenferry.turn.request import Json
 
 routes = Blueprint("pages", __name__)
 
-_ROWS_SHOWN: Final = 200
-_BATCHES_SHOWN: Final = 30
 _POLICY: Final = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 )
 
 
@@ -49,8 +47,15 @@ def _shell(context: Context, template: str, depth: int) -> Response:
         root = "../" * (len(typed) - 1 - named[-min(depth, len(named))]) or "./"
     else:
         root = f"./{quote(typed[-1], safe='%')}/" if typed[-1] else "./"
-    is_open = context.relay.settings.is_open_to("client")
-    return _html(render(template, root=root, open=is_open, may_lack_slash=not named))
+    page = render(
+        template,
+        root=root,
+        open=context.relay.settings.is_open_to("client"),
+        keyed=len(named) >= depth + 2 and typed[named[-depth - 2]].lower() == b"k",
+        may_lack_slash=not named,
+        views=VIEWS,
+    )
+    return _html(page)
 
 
 def _file(context: Context, file: files.File | None) -> Response:
@@ -104,38 +109,28 @@ async def wheel(context: Context, name: str) -> Response:
 @audience("client")
 async def home_fragment(context: Context) -> Response:
     relay, credits = context.relay, context.relay.recorder.credits()
-    return _html(await home.fragment(relay.router, context.caller, relay.overview, credits))
+    claims = relay.authenticator.claims
+    return _html(await home.fragment(relay.router, context.caller, relay.overview, credits, claims))
+
+
+@routes.post("/markdown")
+@audience("client")
+async def render_markdown(context: Context) -> Response:
+    text = shaped((await context.json()).get("text"), str, "text")
+    return json_response({"html": await markdown.render(text)})
 
 
 @routes.get("/admin/fragment")
 async def admin_fragment(context: Context) -> Response:
-    relay, now = context.relay, time.time()
-    overview, problems = await relay.overview(), relay.problems()
-    try:
-        keys, bans = await manage.list_keys(relay.store), await relay.store.all(Ban)
-        invites = await manage.list_invites(relay.store)
-    except StoreError:  # the workers and requests matter most just when something is down
-        keys, bans, invites = [], [], []
-        problems.append("keys, invites and bans cannot be listed")
-    try:
-        batches = await relay.batches.latest(_BATCHES_SHOWN)
-    except Failure as failure:
-        batches = []
-        problems.append(failure.message)
-    page = partial(
-        render,
-        "admin_fragment.html",
-        most=_ROWS_SHOWN,
-        now=now,
-        me=context.caller.id,
-        problems=problems,
-        overview=overview,
-        charts=charts(overview.history),
-        keys=sorted(keys, key=lambda key: (key.problem is not None, -key.created)),
-        batches=batches,
-        key_names={key.id: key.name for key in keys},
-        bans=sorted(bans, key=lambda ban: -ban.created),
-        invites=[i for i in reversed(invites) if i["expires"] > now and i["used"] < i["uses"]],
-        facts={"publicUrl": relay.settings.public_url},
-    )
-    return _html(await in_thread(page))  # hundreds of rows, and a template to compile at first
+    """The view that the query names, or else all of them."""
+    name = context.incoming.args.get("view", "")
+    if name and name not in VIEWS:
+        raise invalid("view", f"must be one of {', '.join(VIEWS)}")
+    query = Query(name, context.incoming.args)
+    views, names = Views(context, query), [name] if name else list(VIEWS)
+    values: Json = {"facts": {"publicUrl": context.relay.settings.public_url}}
+    for each in names:
+        values |= await VIEWS[each](views)
+    values |= {"views": names, "query": query, "now": time.time(), "problems": views.problems}
+    # In a thread, since there are templates to compile at first.
+    return _html(await in_thread(partial(render, "admin/fragment.html", **values)))

@@ -1,53 +1,67 @@
-import { byId, onSubmit, sentence } from "./dom.js";
-import { live } from "./live.js";
-import { call, printedBase } from "./relay.js";
+// The admin page. Its address, such as #keys?q=ann, says which view the relay is to draw.
 
-const REFUSAL_MS = 8000;
+import { enableActions } from "./actions.js";
+import { closeDialogs } from "./dialogs.js";
+import { byId } from "./dom.js";
+import { enableEditors } from "./editors.js";
+import { call } from "./relay.js";
+import { startSession } from "./session.js";
+import { holdRows, releaseRows } from "./steady.js";
+
+const TYPING_MS = 250;
 let facts;
-let fading;
+let typing;
 
-const session = live({ role: "admin", path: "admin/fragment", onFacts: (all) => (facts = all) });
-
-async function act(method, path, body) {
-  try {
-    return await (await call(path, { key: session.key(), method, body })).json();
-  } finally {
-    session.refresh();
-  }
+function place() {
+  const [view, query] = location.hash.slice(1).split("?");
+  const known = [...byId("tabs").children].some((tab) => tab.hash === `#${view}`);
+  return { view: known ? view : "workers", query: new URLSearchParams(query) };
 }
 
-function reveal(form, secret) {
-  form.querySelector("pre").textContent = secret;
-  form.querySelector(".made").hidden = false;
-  form.querySelector("[data-copy]").focus();
-  form.reset();
+const session = startSession({
+  role: "admin",
+  path: () => `admin/fragment?view=${place().view}&${place().query}`,
+  prepare: holdRows,
+  onKey() {
+    closeDialogs();
+    byId("view").replaceChildren();
+  },
+  onFacts(latest) {
+    facts = latest;
+    for (const tab of byId("tabs").children) {
+      tab.ariaCurrent = tab.hash === `#${place().view}` ? "page" : null;
+    }
+  },
+});
+
+function refresh() {
+  releaseRows();
+  return session.refresh();
 }
 
-byId("content").addEventListener("click", async ({ target }) => {
-  const { method, path, confirm: question } = target.dataset;
-  if (!path || (question && !confirm(question))) return;
-  clearTimeout(fading);
-  byId("refusal").textContent = "";
-  try {
-    await act(method, path);
-  } catch (problem) {
-    byId("refusal").textContent = sentence(problem);
-    fading = setTimeout(() => (byId("refusal").textContent = ""), REFUSAL_MS);
-  }
-});
+const admin = {
+  facts: () => facts,
+  /** Call the admin API, and then show what has changed. */
+  async call(method, path, body) {
+    try {
+      return await call(`admin/${path}`, { key: session.key(), method, body });
+    } finally {
+      refresh();
+    }
+  },
+};
+enableActions(admin);
+enableEditors(admin);
 
-const keyForm = byId("new-key");
-keyForm.elements.role.addEventListener("change", ({ target }) => {
-  byId("terms").disabled = target.value !== "client";
+addEventListener("hashchange", async () => {
+  clearTimeout(typing);
+  await refresh();
+  byId("view").querySelector("form")?.reset(); // to what the new address says
 });
-keyForm.addEventListener("reset", () => (byId("terms").disabled = false));
-
-onSubmit(keyForm, async (fields) => {
-  const models = fields.models?.split(",").map((glob) => glob.trim()).filter(Boolean);
-  reveal(keyForm, (await act("POST", "admin/keys", { ...fields, models })).secret);
-});
-
-onSubmit(byId("new-invite"), async (fields) => {
-  const { path } = await act("POST", "admin/invites", fields);
-  reveal(byId("new-invite"), printedBase(facts) + path);
+byId("view").addEventListener("submit", (event) => event.preventDefault());
+byId("view").addEventListener("input", ({ target }) => {
+  const filled = [...new FormData(target.form)].filter(([, value]) => value);
+  history.replaceState(null, "", `#${place().view}?${new URLSearchParams(filled)}`);
+  clearTimeout(typing);
+  typing = setTimeout(refresh, TYPING_MS);
 });

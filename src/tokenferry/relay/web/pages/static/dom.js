@@ -15,76 +15,44 @@ export function sentence({ message }) {
   return message.replace(/^./, (first) => first.toUpperCase()).replace(/[^.?!]$/, "$&.");
 }
 
-const keyOf = (node) => node.dataset?.key;
-
-/**
- * Make `old`'s children like `fresh`'s with the fewest changes, so that focus and selection last.
- * A node with a data-key only ever becomes its namesake: a focused Ban button keeps its worker.
- */
-export function morph(old, fresh) {
-  const isList = [...fresh.children].some(keyOf);
-  const wanted = [...(isList ? fresh.children : fresh.childNodes)];
-  const keys = new Set(wanted.map(keyOf));
-  const keyed = new Map();
-  for (const node of isList ? [...old.childNodes] : []) {
-    if (keys.has(keyOf(node))) keyed.set(keyOf(node), node);
-    else node.remove();
-  }
-  let next = old.firstChild;
-  for (const node of wanted) {
-    const alike = next?.nodeName === node.nodeName && !keyOf(next) ? next : undefined;
-    const twin = keyOf(node) ? keyed.get(keyOf(node)) : alike;
-    if (twin && !twin.isEqualNode(node)) update(twin, node);
-    if (twin === next) next = next.nextSibling;
-    else old.insertBefore(twin ?? node, next);
-  }
-  while (next) {
-    const gone = next;
-    next = next.nextSibling;
-    gone.remove();
-  }
+/** A refusal that names one of the form's fields calls it by its label, and goes to it. */
+function showProblem(form, { message, field }) {
+  const input = field && form.elements.namedItem(field);
+  const label = input?.closest("label").querySelector("span").textContent;
+  if (label) message = message.replace(`\`${field}\``, () => `“${label}”`);
+  form.querySelector(".error").textContent = sentence({ message });
+  input?.focus();
 }
 
-function update(old, fresh) {
-  if (old.nodeType !== Node.ELEMENT_NODE) {
-    old.nodeValue = fresh.nodeValue;
-    return;
-  }
-  for (const name of old.getAttributeNames()) {
-    if (!fresh.hasAttribute(name)) old.removeAttribute(name);
-  }
-  for (const { name, value } of fresh.attributes) old.setAttribute(name, value);
-  morph(old, fresh);
-}
-
-/** Hand a form's filled fields to `act`, one submission at a time, and show what it throws. */
+/** Run `act` for one submission of a form at a time, and show what it throws. */
 export function onSubmit(form, act) {
-  const error = form.querySelector(".error");
   form.addEventListener("submit", async (event) => {
     event.preventDefault();
     if (form.ariaBusy === "true") return;
     form.ariaBusy = "true";
-    error.textContent = "";
-    const fields = [...new FormData(form)].map(([name, value]) => [name, value.trim()]);
+    form.querySelector(".error").textContent = "";
     try {
-      await act(Object.fromEntries(fields.filter(([, value]) => value)));
+      await act();
     } catch (problem) {
-      error.textContent = sentence(problem);
+      showProblem(form, problem);
     } finally {
       form.ariaBusy = "false";
     }
   });
 }
 
-document.addEventListener("click", async ({ target }) => {
-  if (!target.dataset?.copy) return;
-  const source = byId(target.dataset.copy);
-  try {
-    await navigator.clipboard.writeText(source.textContent);
-    target.textContent = "Copied";
-  } catch {
-    getSelection().selectAllChildren(source); // a page on plain HTTP has no clipboard
-    target.textContent = "Selected";
-  }
-  setTimeout(() => (target.textContent = "Copy"), 1500);
-});
+/** Run `act` for a click on anything that matches, even if it is added later. */
+export function onClick(selector, act) {
+  document.addEventListener("click", ({ target }) => {
+    const found = target.closest(selector);
+    if (found) act(found);
+  });
+}
+
+// The second half of a double click lands on whatever the first half has put under the pointer.
+function ignoreRepeatedClick(event) {
+  if (event.detail < 2 || !event.target.closest("button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+document.addEventListener("click", ignoreRepeatedClick, { capture: true });

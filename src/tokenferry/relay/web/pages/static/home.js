@@ -1,34 +1,32 @@
-import { byId, morph } from "./dom.js";
-import { live } from "./live.js";
+import { byId } from "./dom.js";
+import { showJoinLine } from "./joinline.js";
+import { chosenModel, offerModels } from "./picker.js";
 import { playground } from "./playground.js";
-import { showSnippets } from "./snippets.js";
+import { startSession } from "./session.js";
+import { showSnippet } from "./snippets.js";
 
-const select = byId("model");
 let facts;
 
-/** A chosen model stays chosen while it is away, so that no prompt goes to another unawares. */
-function offer(models) {
-  const chosen = select.value;
-  const options = models.map((name) => new Option(name, name));
-  if (chosen && !models.includes(chosen)) options.push(new Option(`${chosen} (offline)`, chosen));
-  for (const option of options) option.dataset.key = option.value;
-  const fresh = document.createElement("select");
-  fresh.append(...(options.length ? options : [new Option("No chat model", "")]));
-  morph(select, fresh);
-  const wanted = chosen || (models[0] ?? "");
-  if (select.value !== wanted) select.value = wanted;
-  byId("send").disabled = !select.value;
+function show() {
+  const model = chosenModel();
+  showSnippet({ facts, model, clientKey: session.key() });
+  showJoinLine({ facts });
+  playground.setModel({
+    name: model,
+    sees: facts.seeing.includes(model),
+    queued: facts.queued.includes(model.toLowerCase()),
+  });
 }
 
-const session = live({
+const session = startSession({
   role: "client",
-  path: "fragment",
   keyless: "open" in document.body.dataset,
+  path: () => "fragment",
+  onKey: playground.setKey,
   onFacts(latest) {
     facts = latest;
-    offer(facts.models);
-    showSnippets({ facts, model: select.value });
+    offerModels(facts);
+    show();
   },
 });
-select.addEventListener("change", () => showSnippets({ facts, model: select.value }));
-playground(session.key);
+byId("model").addEventListener("change", show);

@@ -1,26 +1,77 @@
+// Trades an invite for keys, and then shows how to use them and how the guest's machines are doing.
+
 import { byId, onSubmit, sentence } from "./dom.js";
-import { call, fetchFragment, keyStore } from "./relay.js";
-import { showSnippets } from "./snippets.js";
+import { showJoinLine } from "./joinline.js";
+import { live } from "./live.js";
+import { call } from "./relay.js";
+import { showSnippet } from "./snippets.js";
+import { remembered } from "./storage.js";
 
 const form = byId("redeem");
-const invite = location.pathname.split("/").findLast(Boolean);
+const path = `join/${location.pathname.split("/").findLast(Boolean).toLowerCase()}`;
+/** What was asked, and what it gave. Asking again with the same receipt gives the same keys. */
+const [asked, given] = [remembered(`${path} asked`), remembered(`${path} given`)];
 
-onSubmit(form, async (body) => {
-  const made = await (await call(`join/${invite}`, { method: "POST", body })).json();
-  const { owner, worker_key: workerKey, client_key: clientKey } = made;
-  // The keys go up first: the invite is spent, whatever fails from here on.
+function showStep(name) {
+  for (const step of document.querySelectorAll("[data-step]")) step.hidden = step.dataset.step !== name;
+}
+
+function showKind(clientOnly) {
+  document.body.classList.toggle("client-only", clientOnly);
+}
+
+function welcome({ owner, worker_key: workerKey, client_key: clientKey }) {
   byId("owner").textContent = owner;
-  byId("worker-key").textContent = workerKey;
+  byId("worker-key").textContent = workerKey ?? "";
   byId("client-key").textContent = clientKey;
-  form.hidden = true;
-  byId("welcome").hidden = false;
+  showKind(!workerKey);
+  showStep("welcome");
   byId("welcome-title").focus();
-  keyStore("client").set(clientKey);
+  remembered("client key").set(clientKey);
+  live({
+    path: () => "fragment",
+    key: () => clientKey,
+    onFacts(facts) {
+      showSnippet({ facts, model: facts.defaultModel ?? facts.models[0], clientKey });
+      showJoinLine({ facts, workerKey });
+    },
+    onRefused: (problem) => (byId("stale").textContent = sentence(problem)),
+  }).refresh();
+}
+
+function newReceipt() {
+  const bytes = crypto.getRandomValues(new Uint8Array(24));
+  return [...bytes].map((byte) => byte.toString(16).padStart(2, "0")).join("");
+}
+
+onSubmit(form, async () => {
+  asked.set({ name: form.elements.name.value, receipt: asked.get()?.receipt ?? newReceipt() });
   try {
-    const { facts } = await fetchFragment("fragment", { key: clientKey });
-    showSnippets({ facts, model: facts.models[0], workerKey, clientKey });
-    byId("content").hidden = false;
+    given.set(await (await call(path, { method: "POST", body: asked.get() })).json());
   } catch (problem) {
-    byId("stale").textContent = `${sentence(problem)} The home page has the line to join with.`;
+    if (problem.status === 401) return showStep("dead");
+    if (problem.status === 400) asked.set(null);
+    else problem.message += "; try again, which will not use up the invite";
+    throw problem;
   }
+  welcome(given.get());
 });
+
+async function start() {
+  if (given.get()) return welcome(given.get());
+  if (asked.get()) {
+    form.elements.name.value = asked.get().name;
+    showStep("invited");
+    return form.requestSubmit();
+  }
+  try {
+    showKind((await (await call(`${path}/offer`)).json()).client_only);
+  } catch (problem) {
+    if (problem.status === 401) return showStep("dead");
+    form.querySelector(".error").textContent = sentence(problem);
+  }
+  showStep("invited");
+  form.elements.name.focus();
+}
+
+start();

@@ -1,75 +1,69 @@
-// Keeps a page's regions filled from a fragment, and asks for a key when the relay wants one.
+// Keeps a page's regions filled from a fragment, and says so when they are out of date.
 
-import { byId, morph, onSubmit, sentence, setText } from "./dom.js";
-import { fetchFragment, keyInUrl, keyStore } from "./relay.js";
+import { byId, sentence, setText } from "./dom.js";
+import { morph } from "./morph.js";
+import { fetchFragment } from "./relay.js";
 
 const POLL_MS = 2000;
 const PATIENCE_MS = 15000;
-const KEY = /^tfk_\w+$/i;
 
-/** Returns the key in use and a way to refresh at once. `onFacts` runs after every refresh. */
-export function live({ role, path, keyless, onFacts }) {
-  const store = keyStore(role);
-  const form = byId("key-form");
+/**
+ * `path` and `key` give what to fetch with. `prepare` may change the regions before they are shown,
+ * `onFacts` runs after that, and `onRefused` runs in its place if the key will not do.
+ * A fragment whose facts say `still` is not fetched again unasked.
+ */
+export function live({ path, key, prepare, onFacts, onRefused }) {
   let timer;
   let latest = 0;
+  let running = false;
+  let shownAt;
 
-  function show({ content, asking }) {
-    byId("content").hidden = !content;
-    byId("forget-key").hidden = !store.get();
-    byId("use-key").hidden = asking || Boolean(store.get());
-    form.hidden = !asking;
+  function show({ facts, regions }) {
+    const focused = document.activeElement;
+    prepare?.(regions);
+    for (const region of regions) if (byId(region.id)) morph(byId(region.id), region);
+    // A row that changes places loses the focus as it moves.
+    if (focused !== document.activeElement) focused?.focus({ preventScroll: true });
+    byId("content").hidden = false;
+    shownAt = new Date();
+    warn("");
+    onFacts(facts);
+  }
+
+  function warn(words) {
+    const since = words && shownAt ? ` Shown as of ${shownAt.toLocaleTimeString()}.` : "";
+    setText(byId("stale"), words + since);
+    document.body.classList.toggle("stale", Boolean(words));
+  }
+
+  function stop() {
+    clearTimeout(timer);
+    running = false;
+    latest++;
+    warn("");
   }
 
   async function refresh() {
     clearTimeout(timer);
+    running = true;
     const turn = ++latest;
-    const key = store.get();
-    if (!key && !keyless) return show({ content: false, asking: true });
     try {
       const signal = AbortSignal.timeout(PATIENCE_MS);
-      const { facts, regions } = await fetchFragment(path, { key, signal });
+      const fragment = await fetchFragment(path(), { key: key(), signal });
       if (turn !== latest) return;
-      const focused = document.activeElement;
-      for (const region of regions) morph(byId(region.id), region);
-      // A row that changes places loses the focus as it moves.
-      if (focused !== document.activeElement) focused?.focus({ preventScroll: true });
-      onFacts(facts);
-      setText(byId("stale"), "");
-      show({ content: true, asking: !key && !form.hidden });
+      show(fragment);
+      if (fragment.facts.still) return;
     } catch (problem) {
       if (turn !== latest) return;
       if ([401, 403].includes(problem.status)) {
-        // Polling on would use up this address's allowance of refused keys.
-        store.set(null);
-        form.querySelector(".error").textContent = sentence(problem);
-        show({ content: false, asking: true });
-        if (!key || !keyless) return;
-      } else {
-        setText(byId("stale"), `${sentence(problem)} Trying again…`);
+        stop(); // polling on would use up this address's allowance of refused keys
+        return onRefused(problem);
       }
+      warn(`${sentence(problem)} Trying again…`);
     }
     timer = setTimeout(() => document.hidden || refresh(), POLL_MS);
   }
 
-  onSubmit(form, async ({ key = "" }) => {
-    if (!KEY.test(key)) throw new Error("that is not a tokenferry key; they start with tfk_");
-    store.set(key);
-    form.reset();
-    await refresh();
-  });
-  byId("use-key").addEventListener("click", () => {
-    show({ content: true, asking: true });
-    form.elements.key.focus();
-  });
-  byId("forget-key").addEventListener("click", () => {
-    store.set(null);
-    location.replace(location.href.replace(/\/k\/tfk_\w*|#.*/gi, ""));
-  });
-  document.addEventListener("visibilitychange", () => document.hidden || refresh());
-
-  const given = keyInUrl();
-  if (KEY.test(given ?? "")) store.set(given);
-  refresh();
-  return { key: store.get, refresh };
+  document.addEventListener("visibilitychange", () => running && !document.hidden && refresh());
+  return { refresh, stop };
 }

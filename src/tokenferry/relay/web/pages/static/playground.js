@@ -1,116 +1,151 @@
-// A streamed chat. Whatever a model writes goes into text nodes and nowhere else.
+// A streamed chat, which this tab keeps for as long as it has the same key.
 
-import { byId, element, sentence } from "./dom.js";
+import { drawChat, drawTurn } from "./bubbles.js";
+import { messagesOf, newerHalf, newTurn, wasAsked } from "./conversation.js";
+import { byId, sentence, setText } from "./dom.js";
+import { renderAnswer } from "./markdown.js";
+import { rememberModel } from "./picker.js";
+import { attachedPicture, attachPicture } from "./picture.js";
 import { call } from "./relay.js";
+import { remembered } from "./storage.js";
+import { choicesOf } from "./stream.js";
 
-const ENDINGS = {
-  length: "The answer reached its token limit.",
-  content_filter: "The engine's filter ended the answer.",
-};
+const RENDER_MS = 1000;
+const ENDINGS = new Map([
+  ["length", "The answer reached its token limit."],
+  ["content_filter", "The engine's filter ended the answer."],
+]);
+const [form, input] = [byId("chat-form"), byId("message")];
+const stored = remembered("chat");
 
-/** A stream's choices. Throws unless it ends as a whole answer does. */
-async function* choicesOf(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (;;) {
-    const { value, done } = await reader.read().catch(() => ({ done: true }));
-    if (done) throw new Error("the connection broke before the answer was finished");
-    const lines = (rest + value).split("\n");
-    rest = lines.pop();
-    for (const line of lines.filter((each) => each.startsWith("data: "))) {
-      if (line === "data: [DONE]") return;
-      const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw new Error(event.error.message);
-      yield* event.choices;
-    }
+let key = null;
+let model = {};
+let turns = [];
+/** What Undo would bring back. */
+let earlier = null;
+/** The turn that is being answered, and the way to stop that. */
+let running = null;
+let tooLong = false;
+
+function showControls() {
+  const hadFocus = [byId("send"), byId("stop")].includes(document.activeElement);
+  byId("send").disabled = Boolean(running) || !model.name;
+  byId("stop").disabled = !running;
+  byId("attach").hidden = !model.sees;
+  byId("undo").hidden = !earlier;
+  byId("clear").disabled = !turns.length;
+  byId("too-long").hidden = !tooLong;
+  byId("chat").ariaBusy = String(Boolean(running));
+  if (hadFocus && !document.activeElement.matches(":enabled")) input.focus({ preventScroll: true });
+}
+
+function draw(turn) {
+  const waiting = model.queued ? "Queued: every slot for this model is busy." : "Waiting for the model…";
+  if (turns.includes(turn)) drawTurn(turn, running?.turn === turn ? waiting : "");
+}
+
+function save() {
+  const kept = stored.set(turns.length ? { key, turns } : null) || !turns.length;
+  setText(byId("unkept"), kept ? "" : "The browser cannot keep this chat through a reload.");
+}
+
+function replaceTurns(fresh, undone = null) {
+  running?.controller.abort();
+  [turns, earlier, tooLong] = [fresh, undone, false];
+  drawChat(turns);
+  save();
+  showControls();
+}
+
+async function stream(turn, signal) {
+  const body = { model: model.name, messages: messagesOf(turns), stream: true };
+  const response = await call("v1/chat/completions", { key, method: "POST", body, signal });
+  let nextRender = Date.now() + RENDER_MS;
+  for await (const { delta, finish_reason: ending } of choicesOf(response)) {
+    turn.thinking += delta.reasoning_content ?? "";
+    turn.answer += delta.content ?? "";
+    turn.note = ENDINGS.get(ending) ?? turn.note;
+    draw(turn);
+    if (Date.now() < nextRender) continue;
+    nextRender = Infinity;
+    renderAnswer(turn, key, turn.answer.lastIndexOf("\n") + 1).then((done) => {
+      if (done) nextRender = Date.now() + RENDER_MS;
+      draw(turn);
+    });
+  }
+  if (!turn.answer.trim()) turn.note ||= "The model gave an empty answer.";
+}
+
+/** A question that got nothing goes back to its writer, to be changed or sent again. */
+function fail(turn, problem) {
+  turn.error = sentence(problem);
+  if (turn.answer) return;
+  input.value = [turn.question, input.value].filter(Boolean).join("\n\n");
+  attachPicture(attachedPicture() ?? turn.picture);
+  Object.assign(turn, { question: "", picture: null });
+  tooLong = problem.code === "context_length_exceeded" && turns.some(wasAsked);
+}
+
+async function ask(turn) {
+  const controller = new AbortController();
+  [running, earlier, tooLong] = [{ turn, controller }, null, false];
+  turns.push(turn);
+  draw(turn);
+  showControls();
+  try {
+    await stream(turn, controller.signal);
+  } catch (problem) {
+    if (controller.signal.aborted) turn.note = "Stopped.";
+    else fail(turn, problem);
+  }
+  running = null;
+  draw(turn);
+  showControls();
+  save();
+  if (turns.includes(turn) && (await renderAnswer(turn, key, turn.answer.length))) {
+    draw(turn);
+    save();
   }
 }
 
-/** Change the log, and follow its end unless the reader has scrolled away. */
-function following(change) {
-  const log = byId("chat");
-  const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-  change();
-  if (atEnd) log.scrollTop = log.scrollHeight;
-}
+form.addEventListener("submit", (event) => {
+  event.preventDefault();
+  const turn = newTurn(input.value.trim(), attachedPicture());
+  if (running || !model.name || !wasAsked(turn)) return;
+  input.value = "";
+  attachPicture(null);
+  rememberModel();
+  ask(turn);
+});
+input.addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  form.requestSubmit();
+});
+byId("stop").addEventListener("click", () => running?.controller.abort());
+byId("clear").addEventListener("click", () => replaceTurns([], turns));
+byId("shorten").addEventListener("click", () => replaceTurns(newerHalf(turns), turns));
+byId("undo").addEventListener("click", () => replaceTurns(earlier));
+// Before the browser breaks the connection, which would look like a failure.
+addEventListener("beforeunload", () => {
+  if (!running) return;
+  running.controller.abort();
+  running.turn.note = "Stopped.";
+  save();
+});
 
-function addTurn(prompt) {
-  const [question, reply] = [element("div", "turn user", prompt), element("div", "turn assistant")];
-  const [thinking, answer] = [element("details", "thinking"), element("div", "answer")];
-  const [thought, text] = [new Text(), new Text()];
-  question.dir = answer.dir = "auto";
-  thinking.append(element("summary", "", "Thinking"), thought);
-  thinking.hidden = thinking.open = true;
-  answer.append(text);
-  reply.append(thinking, answer);
-  byId("chat").append(question, reply);
-  byId("chat").scrollTop = byId("chat").scrollHeight;
-  return {
-    text,
-    add({ content, reasoning_content: reasoning }) {
-      if (reasoning) thinking.hidden = false;
-      if (content && !text.length) thinking.open = false;
-      thought.appendData(reasoning ?? "");
-      text.appendData(content ?? "");
-    },
-    note: (kind, words) => following(() => reply.append(element("p", kind, words))),
-  };
-}
-
-export function playground(key) {
-  const [form, input] = [byId("chat-form"), byId("message")];
-  let history = [];
-  let running = null;
-
-  function setRunning(controller) {
-    running = controller;
-    byId("stop").hidden = !running;
-    byId("send").hidden = Boolean(running);
-    byId("chat").ariaBusy = String(Boolean(running));
-    if ([document.body, byId("send"), byId("stop")].includes(document.activeElement)) {
-      input.focus({ preventScroll: true });
-    }
-  }
-
-  async function ask(model, prompt) {
-    const conversation = history;
-    const question = { role: "user", content: prompt };
-    const body = { model, messages: [...conversation, question], stream: true };
-    const turn = addTurn(prompt);
-    setRunning(new AbortController());
-    const { signal } = running;
-    try {
-      const options = { key: key(), method: "POST", body, signal };
-      for await (const choice of choicesOf(await call("v1/chat/completions", options))) {
-        following(() => turn.add(choice.delta));
-        if (choice.finish_reason in ENDINGS) turn.note("note", ENDINGS[choice.finish_reason]);
-      }
-    } catch (problem) {
-      if (signal.aborted) turn.note("note", "Stopped.");
-      else turn.note("error", sentence(problem));
-      if (!signal.aborted && !turn.text.length) input.value ||= prompt;
-    }
-    // Many chat templates refuse two user turns in a row, so an unanswered one is left out.
-    if (turn.text.length) conversation.push(question, { role: "assistant", content: turn.text.data });
-    setRunning(null);
-  }
-
-  form.addEventListener("submit", (event) => {
-    event.preventDefault();
-    const [model, prompt] = [byId("model").value, input.value.trim()];
-    if (running || !model || !prompt) return;
+export const playground = {
+  /** One person's chat is never shown to, or sent for, the holder of another key. */
+  setKey(fresh) {
+    key = fresh;
     input.value = "";
-    ask(model, prompt);
-  });
-  input.addEventListener("keydown", (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    form.requestSubmit();
-  });
-  byId("stop").addEventListener("click", () => running?.abort());
-  byId("clear").addEventListener("click", () => {
-    running?.abort();
-    history = [];
-    byId("chat").replaceChildren();
-  });
-}
+    attachPicture(null);
+    replaceTurns(stored.get()?.key === key ? stored.get().turns : []);
+  },
+  /** Its `name`, whether it `sees` pictures, and whether this visitor is `queued` for it. */
+  setModel(fresh) {
+    model = fresh;
+    if (running) draw(running.turn);
+    showControls();
+  },
+};

@@ -1,14 +1,14 @@
-// Where the relay is, which key to use, and how to call it.
+// Where the relay is, and how to call it.
 
 const root = new URL("..", import.meta.url).href;
-const keyed = root.match(/^(.*\/)k\/(tfk_\w*)\/+$/i);
+const keyed = "keyed" in document.body.dataset && root.match(/^(.*\/)k\/+([^/]*)\/+$/i);
 // A key in the path would beat the one in a header, and must not get into printed lines.
-const base = keyed ? keyed[1] : root;
+export const base = keyed ? keyed[1] : root;
 
 export class Refusal extends Error {
-  constructor(message, status) {
+  constructor(status, { message, param, code }) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, field: param, code });
   }
 }
 
@@ -16,23 +16,17 @@ export function printedBase(facts) {
   return (facts.publicUrl || base).trim().replace(/\/+$/, "");
 }
 
-/** The key of one role, for this tab and this relay. */
-export function keyStore(role) {
-  const name = `${base} ${role}`;
-  return {
-    get: () => sessionStorage.getItem(name),
-    set: (key) => (key ? sessionStorage.setItem(name, key) : sessionStorage.removeItem(name)),
-  };
-}
-
-export function keyInUrl() {
-  const url = new URL(location);
-  const key = url.searchParams.get("key");
-  if (key !== null) {
-    url.searchParams.delete("key");
-    history.replaceState(null, "", url);
+/** The key in the page's address, if any. It is taken out, so a reload does not bring it back. */
+export function takeKeyFromUrl() {
+  const unkeyed = (href) => (keyed ? href.replace(/^.*\/k\/+[^/?#]*\/*/i, () => base) : href);
+  const url = new URL(unkeyed(location.href));
+  const key = url.searchParams.get("key") ?? (keyed ? keyed[2] : null);
+  url.searchParams.delete("key");
+  for (const link of document.querySelectorAll("a[href]:not([href^='#'])")) {
+    link.href = unkeyed(link.href);
   }
-  return key ?? keyed?.[2];
+  if (key !== null) history.replaceState(null, "", url);
+  return key;
 }
 
 /** Resolves to a successful response. Throws a Refusal with the relay's own words otherwise. */
@@ -44,17 +38,19 @@ export async function call(path, { key, method = "GET", body, signal } = {}) {
   try {
     response = await fetch(base + path, { method, headers, signal, body: JSON.stringify(body) });
   } catch {
-    throw new Refusal("the relay cannot be reached", 0);
+    throw new Refusal(0, { message: "the relay cannot be reached" });
   }
   if (response.ok) return response;
-  const message = (await response.json().catch(() => null))?.error?.message;
-  throw new Refusal(message ?? `the relay answered ${response.status}`, response.status);
+  const { status } = response;
+  const error = (await response.json().catch(() => null))?.error;
+  throw new Refusal(status, error?.message ? error : { message: `the relay answered ${status}` });
 }
 
 /** A fragment's regions, and the facts that it carries for scripts. */
 export async function fetchFragment(path, options) {
   const template = document.createElement("template");
   template.innerHTML = await (await call(path, options)).text();
-  const [facts, ...regions] = template.content.children;
-  return { facts: JSON.parse(facts.value), regions };
+  const all = (selector) => [...template.content.children].filter((each) => each.matches(selector));
+  const facts = Object.assign({}, ...all("data").map(({ value }) => JSON.parse(value)));
+  return { facts, regions: all("[id]") };
 }

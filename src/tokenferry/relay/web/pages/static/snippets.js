@@ -1,9 +1,10 @@
-// The lines that people copy. They are built here because only the browser knows its own URL.
+// A first request, for each client. They are built here because only the browser knows its own URL.
 
+import { masked } from "./clipboard.js";
 import { byId, setText } from "./dom.js";
 import { printedBase } from "./relay.js";
+import { onWindows, powerShellWord, shWord } from "./shells.js";
 
-const word = (text) => (/^[\w@%+:,./-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
 // JSON's strings are valid in Python and JavaScript alike.
 const string = JSON.stringify;
 const question = string("Hello!");
@@ -15,10 +16,19 @@ const BEYOND_GEMINI = /[?#%\\]|(^|\/)\.\.?($|[/;])/;
 
 const SNIPPETS = {
   curl: (base, model, key) => `curl \\
-  ${word(`${base}/v1/chat/completions`)} \\
-${key ? `  -H ${word(`Authorization: Bearer ${key}`)} \\\n` : ""}\
+  ${shWord(`${base}/v1/chat/completions`)} \\
+${key ? `  -H ${shWord(`Authorization: Bearer ${key}`)} \\\n` : ""}\
   -H 'Content-Type: application/json' \\
-  -d ${word(`{"model": ${string(model)},\n       "messages": ${messages}}`)}`,
+  -d ${shWord(`{"model": ${string(model)},\n       "messages": ${messages}}`)}`,
+
+  PowerShell: (base, model, key) => `$request = @{
+  Method = 'Post'
+  Uri = ${powerShellWord(`${base}/v1/chat/completions`)}
+${key ? `  Headers = @{ Authorization = 'Bearer ${key}' }\n` : ""}\
+  ContentType = 'application/json; charset=utf-8'
+  Body = ${powerShellWord(`{"model": ${string(model)},\n    "messages": ${messages}}`)}
+}
+(Invoke-RestMethod @request).choices[0].message.content`,
 
   OpenAI: (base, model, key) => `from openai import OpenAI
 
@@ -79,60 +89,27 @@ const response = await fetch(url, {
     messages: ${messages},
   }),
 });
+if (!response.ok) throw new Error(await response.text());
 console.log((await response.json()).choices[0].message.content);`,
 };
 
-const JOIN_LINES = {
-  uv: (source, key, base) => `${key}uvx --from ${source} tokenferry worker ${base}`,
-  pip: (source, key, base) =>
-    `python3 -m venv tokenferry-env && tokenferry-env/bin/pip install -q ${source} && ` +
-    `${key}tokenferry-env/bin/tokenferry worker ${base}`,
-  Colab: (source, key, base) => `!pip install -q ${source} && ${key}tokenferry worker ${base}`,
-};
+const { sdk } = byId("use").elements;
+let shown;
 
-const chosen = (name) => document.querySelector(`input[name=${name}]:checked`).value;
-
-function showSnippet({ facts, model, clientKey }) {
-  const key = clientKey ?? (facts.openClients ? null : "YOUR_CLIENT_KEY");
-  setText(byId("snippet"), SNIPPETS[chosen("sdk")](printedBase(facts), model || "MODEL", key));
+/** `clientKey` is the visitor's own, or null on a relay that needs none. */
+export function showSnippet(state) {
+  const { facts, model, clientKey } = (shown = state);
+  const key = clientKey ? masked(clientKey) : null;
+  setText(byId("snippet"), SNIPPETS[sdk.value](printedBase(facts), model || "MODEL", key));
   const notes = [
     !model && "No chat model is shared just now; put one's name in place of MODEL.",
-    chosen("sdk") === "Gemini" &&
+    sdk.value === "Gemini" &&
       BEYOND_GEMINI.test(model) &&
       "This SDK refuses this model's name; ask the operator for an alias.",
-    key && !clientKey && "Put your key in place of YOUR_CLIENT_KEY.",
+    clientKey && "Your key is masked here, and whole in what you copy.",
   ];
   setText(byId("snippet-note"), notes.filter(Boolean).join(" "));
 }
 
-function showJoinLine({ facts, workerKey }) {
-  const base = printedBase(facts);
-  const secret = workerKey ?? (facts.openWorkers ? null : "YOUR_WORKER_KEY");
-  const key = secret ? `TOKENFERRY_KEY=${secret} ` : "";
-  const source = facts.source?.replace(/^install\//, () => `${base}/install/`);
-  const line = source
-    ? JOIN_LINES[chosen("host")](word(source), key, word(base))
-    : `${key}tokenferry worker ${word(base)}`;
-  setText(byId("join-line"), line);
-  byId("lend").querySelector(".choices").hidden = !source;
-  const missing = facts.sourceIsSet
-    ? "The operator's install source is neither a git URL nor a wheel that the relay can serve"
-    : "The operator has set no install source";
-  const notes = [
-    !source && `${missing}, so ask them for a copy of tokenferry.`,
-    source && chosen("host") === "Colab" && "Start your engine in the background first.",
-    secret && !workerKey && "Ask the operator for a worker key or an invite.",
-  ];
-  setText(byId("join-note"), notes.filter(Boolean).join(" "));
-}
-
-let shown;
-
-/** `state` has the fragment's facts, a model, and the visitor's own keys if they may be printed. */
-export function showSnippets(state) {
-  shown = state;
-  showSnippet(state);
-  showJoinLine(state);
-}
-
-for (const id of ["use", "lend"]) byId(id).addEventListener("change", () => showSnippets(shown));
+if (onWindows) sdk.value = "PowerShell";
+byId("use").addEventListener("change", () => showSnippet(shown));

@@ -1,0 +1,143 @@
+"""What each view of the admin page needs. Its template has the same name, in `templates/admin`."""
+
+import time
+from collections.abc import Awaitable, Callable
+from typing import Final, TypeVar
+
+from tokenferry.link.status import WhyUnused
+from tokenferry.relay.admin import manage
+from tokenferry.relay.admin.fields import globs_as_text
+from tokenferry.relay.store.base import StoreError
+from tokenferry.relay.store.records import Ban, Claim, Key
+from tokenferry.relay.web.pages.charts import charts
+from tokenferry.relay.web.pages.rendering import moment
+from tokenferry.relay.web.pages.tables import Query
+from tokenferry.relay.web.routes.context import Context
+from tokenferry.turn.failure import Failure
+from tokenferry.turn.models import model_key
+from tokenferry.turn.request import Json
+
+_BATCHES_READ: Final = 200
+T = TypeVar("T")
+
+
+class Views:
+    def __init__(self, context: Context, query: Query) -> None:
+        self.problems = context.relay.problems()
+        self._relay = context.relay
+        self._me = context.caller.id
+        self._query = query
+
+    async def _read(self, what: str, reading: Awaitable[list[T]]) -> list[T]:
+        """The rest of a view matters most just when something is down."""
+        try:
+            return await reading
+        except StoreError:
+            self.problems.append(f"{what} cannot be listed")
+        except Failure as failure:
+            self.problems.append(failure.message)
+        return []
+
+    async def _keys_by_id(self) -> dict[str, Key]:
+        return {key.id: key for key in await self._read("keys", self._relay.store.all(Key))}
+
+    async def _key_namer(self) -> Callable[[str], str]:
+        keys = await self._keys_by_id()
+        return lambda id: keys[id].name if id in keys else id or "(anonymous)"
+
+    async def workers(self) -> Json:
+        overview, keys = await self._relay.overview(), await self._keys_by_id()
+        bans, table = await self._read("bans", self._relay.store.all(Ban)), self._query.table
+
+        def of_key(id: str) -> object:
+            return (id, keys[id].name, keys[id].owner) if id in keys else id
+
+        return {
+            "overview": overview,
+            "charts": charts(overview.history),
+            "keys_by_id": keys,
+            "workers": table(
+                "workers",
+                sorted(overview.workers, key=lambda worker: (worker.name, worker.id)),
+                lambda w: (w.name, of_key(w.caller), w.models, w.kinds, [g.name for g in w.gpus]),
+            ),
+            "departed": table(
+                "departed",
+                overview.departed,
+                lambda w: (w.name, of_key(w.caller), w.models, w.why, [g.name for g in w.gpus]),
+            ),
+            "bans": table(
+                "bans", sorted(bans, key=lambda b: -b.created), lambda b: (b.worker, of_key(b.id))
+            ),
+        }
+
+    async def models(self) -> Json:
+        overview, table = await self._relay.overview(), self._query.table
+        claims = await self._read("claims", self._relay.store.all(Claim))
+        shut_out: dict[str, list[str]] = {}
+        for worker in overview.workers:
+            for name in (n for n, why in worker.unused.items() if why == WhyUnused.CLAIMED):
+                shut_out.setdefault(model_key(name), []).append(worker.name)
+        claims.sort(key=lambda claim: (claim.id not in shut_out, claim.id))
+        return {
+            "loads": table("loads", sorted(overview.loads.items()), lambda row: row[0]),
+            "claims": table("claims", claims, lambda claim: claim.id),
+            "shut_out": shut_out,
+            "held": {model_key(name) for w in overview.workers if w.trusted for name in w.models},
+        }
+
+    async def keys(self) -> Json:
+        keys, bans = await self._keys_by_id(), self._relay.authenticator.bans
+
+        def marks(key: Key) -> list[str]:
+            applies = {
+                "revoked" if key.revoked else "expired": key.problem,
+                "banned": key.id in bans,
+                "untrusted": key.role == "worker" and not key.trusted,
+                "you": key.id == self._me,
+            }
+            return [mark for mark in applies if applies[mark]]
+
+        ordered = sorted(keys.values(), key=lambda key: (key.problem is not None, -key.created))
+        found = self._query.table(
+            "keys", ordered, lambda k: (k.name, k.id, k.owner, k.role, marks(k))
+        )
+        return {"keys": found, "marks": marks, "as_typed": _as_typed}
+
+    async def invites(self) -> Json:
+        invites = await self._read("invites", manage.list_invites(self._relay.store))
+        now = time.time()
+        invites.sort(key=lambda i: i["expires"] > now and i["used"] < i["uses"])  # and then by age
+        return {"invites": self._query.table("invites", invites[::-1], lambda invite: invite["id"])}
+
+    async def requests(self) -> Json:
+        overview = await self._relay.overview()
+        requests = self._query.table(
+            "requests", overview.requests, lambda r: (r.id, r.model, r.caller, r.worker, r.dialect)
+        )
+        return {"overview": overview, "requests": requests}
+
+    async def batches(self) -> Json:
+        batches = await self._read("batches", self._relay.batches.latest(_BATCHES_READ))
+        name = await self._key_namer()
+        found = self._query.table(
+            "batches", batches, lambda b: (b.id, name(b.key), b.models, b.status)
+        )
+        return {"batches": found, "key_name": name}
+
+
+def _as_typed(key: Key) -> Json:
+    """A key's fields as its form shows them."""
+    expires = key.expires and moment(key.expires).removesuffix(" UTC")
+    return manage.describe(key) | {"models": globs_as_text(key.terms.models), "expires": expires}
+
+
+#: In the order of the page's tabs.
+VIEWS: Final[dict[str, Callable[[Views], Awaitable[Json]]]] = {
+    "workers": Views.workers,
+    "models": Views.models,
+    "requests": Views.requests,
+    "batches": Views.batches,
+    "keys": Views.keys,
+    "invites": Views.invites,
+}

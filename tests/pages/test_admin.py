@@ -1,0 +1,168 @@
+"""The admin page, in a real browser."""
+
+import re
+import time
+
+from playwright.sync_api import expect
+
+from tests.pages.kit import act, button, closed_relay, enter_key, open_admin
+from tests.support.engine import Hold
+from tests.support.keys import bearer
+from tests.support.processes import started
+from tests.support.wires import End, Say
+from tokenferry.relay.store.records import Key, Terms
+from tokenferry.relay.usage.history import Sample
+
+
+def middle(locator):
+    box = locator.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+def test_a_click_never_acts_on_another_row(page, ferry):
+    holds = {name: Hold() for name in ("ann", "bob", "cy", "di")}
+    relay, engine = ferry.simple(
+        script=lambda call: [holds[call.body["messages"][0]["content"]], Say("Hi"), End()]
+    )
+    replies = {}
+    for name in holds:
+        headers, messages = bearer(ferry.key(relay, name)), [{"role": "user", "content": name}]
+        replies[name] = ferry.later(relay.chat, headers=headers, messages=messages)
+        ferry.until(lambda: len(relay.core.handlers) == len(replies))
+    open_admin(page, ferry, relay, "requests")
+    rows, dialog = page.locator("#requests tbody tr"), page.get_by_role("dialog")
+
+    expect(rows).to_have_count(4)
+    page.mouse.move(*(aim := middle(button(page, "Cancel the request of bob"))))
+    ferry(holds["ann"].release)
+    expect(rows.first).to_have_class("gone")
+    page.mouse.dblclick(*aim)
+    expect(dialog).to_contain_text("Cancel the request of bob for m?")
+    assert len(relay.core.handlers) == 3
+    button(dialog, "Cancel the request").dblclick()
+    expect(page.locator("#toast")).to_have_text("Cancelled the request of bob.")
+    expect(rows).to_have_count(2)
+    expect(dialog).to_have_count(0)
+
+    page.expected_failures.append(404)
+    button(page, "Cancel the request of cy").click()
+    ferry(holds["cy"].release)
+    ferry.until(replies["cy"].done.is_set)
+    button(dialog, "Cancel the request").click()
+    expect(dialog.get_by_role("alert")).to_have_text("No such request is here.")
+    ferry(holds["di"].release)
+    ferry.until(lambda: all(reply.done.is_set() for reply in replies.values()) and not engine.open)
+    assert [reply.result.status_code for reply in replies.values()] == [200, 409, 200, 200]
+
+
+def test_a_drained_worker_shows_the_answers_that_it_still_writes(page, ferry):
+    relay, engine = ferry.simple(script=[hold := Hold(), Say("Hi"), End()], worker={"slots": 2})
+    [worker] = relay.core.fleet.workers.values()
+    ferry.later(relay.chat)
+    ferry.until(lambda: engine.open)
+    open_admin(page, ferry, relay)
+    button(page, "Drain w").dblclick()
+    button(page.get_by_role("dialog"), "Drain").dblclick()
+    row = page.locator("#workers tbody tr")
+    expect(row).to_contain_text(re.compile("draining.*1 of 2", re.S))
+    expect(button(page, "Resume w")).to_be_focused()
+    ferry(hold.release)
+    expect(row).to_contain_text(re.compile("drained.*0 of 2", re.S))
+    act(page, "Resume w")
+    assert not worker.drained
+
+
+def test_a_ban_names_the_owner_marks_the_key_and_frees_the_request(page, ferry, tmp_path):
+    relay, engine = ferry.relay(), ferry.engine(script=[Hold()])
+    key = ferry.key(relay, "gpu", role="worker", owner="ann")
+    flags = ["--name", "w", "--engine", engine.url, "--pause-file", tmp_path / "p", "--key", key]
+    with started("worker", relay.url, *flags) as worker:
+        open_admin(page, ferry, relay)
+        ferry.until(lambda: relay.core.fleet.listing("m"))
+        ferry.later(relay.chat)
+        ferry.until(lambda: engine.open)
+        act(page, "Ban w", "every worker that shares its key")
+        worker.expect("has banned this worker")
+    page.get_by_role("link", name="Requests").click()
+    expect(page.locator("#requests [data-label=Worker]")).to_have_text("waiting")
+    page.go_back()
+    expect(page.locator("#workers")).to_contain_text("No worker is connected")
+    expect(page.locator("#bans [data-label=Owner]")).to_have_text("ann")
+    page.locator("#bans").get_by_role("link", name="gpu").click()
+    expect(page.locator("#keys .tag")).to_have_text(["banned"])
+    page.go_back()
+    act(page, "Unban w")
+    assert not relay.core.gate.bans
+
+
+def test_a_key_is_made_edited_and_revoked(page, ferry):
+    page.expected_failures += [400, 401]
+    relay, _ = closed_relay(ferry)
+    open_admin(page, ferry, relay, "keys")
+    dialog, row = page.get_by_role("dialog"), page.locator("#keys tr", has_text="laptop")
+    button(page, "New key").click()
+    names = dialog.locator("#client-terms [name]").evaluate_all("all => all.map(x => x.name)")
+    assert sorted(names) == sorted(Terms.__struct_fields__)
+    dialog.get_by_label("Models", exact=True).fill("All")
+    for label, bad, why, good in [
+        ("Name", "  ", "is needed", "x"),
+        ("Name", "a\tb", "cannot hold a tab", "laptop"),
+        ("Requests at once", "0", "must be a whole number above 0", "2"),
+        ("Expires", time.strftime("%Y-%m-%d", time.gmtime()), "is past", "36h"),
+    ]:
+        (field := dialog.get_by_label(label, exact=True)).fill(bad)
+        button(page, "Make key").click()
+        expect(dialog.get_by_role("alert")).to_contain_text(re.compile(f"“{label}” .*{why}"))
+        expect(field).to_be_focused()
+        field.fill(good)
+    button(page, "Make key").click()
+    expect(dialog).to_contain_text("The client key of laptop")
+    secret = page.locator("#secret").inner_text()
+    button(page, "Done").click()
+    expect(page.locator("#secret")).to_be_empty()
+    expect(row).to_contain_text(re.compile(r"2 at once\s+in 36 h"))
+    assert ferry(relay.chat, headers=bearer(secret)).status_code == 200
+
+    button(page, "Edit laptop").click()
+    ferry(ferry.admin(relay), "PATCH", "keys/laptop", {"pictures_per_day": 5})
+    dialog.get_by_label("Models", exact=True).fill("q* z,")
+    dialog.get_by_label("Requests at once").fill("")
+    dialog.get_by_label("Private").first.check()
+    button(page, "Save").click()
+    expect(row).to_contain_text(re.compile(r"q\*, z · 5 pictures a day · private\s+in 36 h"))
+    assert "only q*, z" in ferry(relay.chat, headers=bearer(secret)).text
+    act(page, "Revoke laptop")
+    expect(row).to_contain_text("revoked")
+    assert ferry(relay.chat, headers=bearer(secret)).status_code == 401
+
+    button(page, "New key").click()
+    dialog.get_by_label("Name", exact=True).fill("gpu")
+    dialog.get_by_label("Role").select_option("worker")
+    dialog.locator("[name=trusted]").uncheck()
+    button(page, "Make key").click()
+    expect(page.locator("#keys tr", has_text="gpu")).to_contain_text("untrusted")
+    me = page.locator("#keys tr", has_text="you").get_attribute("data-key")
+    ferry(ferry.admin(relay), "DELETE", f"keys/{me}")
+    enter_key(page, ferry.admin(relay).secret)
+    expect(page.locator("#secret")).to_be_empty()
+
+
+def test_any_of_many_keys_can_be_found_and_a_lone_point_seen(page, ferry):
+    relay = ferry.relay()
+    for number in range(230):
+        ferry(relay.core.store.put, Key.make(f"key-{number:03}", "client")[0])
+    relay.core.recorder.history.samples.appendleft(Sample(int(time.time()) - 60, 0, 250, 0))
+    open_admin(page, ferry, relay)
+    dots = page.locator("figure", has_text="first token").locator(".dots")
+    expect(dots).to_have_attribute("d", re.compile(r"^M[\d.,]+h0$"))
+    expect(dots).to_have_css("stroke-width", "6px")
+    page.get_by_role("link", name="Keys").click()
+    page.get_by_role("link", name="Next").click()
+    expect(page.locator("#keys .pager")).to_contain_text("26–50 of 231")
+    page.get_by_label("Search").fill("CLIENT key-000")
+    expect(page.locator("#keys tbody tr")).to_have_count(1)
+    page.reload()
+    act(page, "Revoke key-000")
+    expect(page.locator("#keys .tag")).to_have_text(["revoked"])
+    page.get_by_label("Search").fill("<nothing>")
+    expect(page.locator("#keys .empty")).to_have_text("Nothing matches the search.")
