@@ -48,7 +48,8 @@ class Ferry:
         return self(Admin.of, relay)
 
     def later(self, function, *arguments, **named):
-        return self(Later, self.stack, function, *arguments, **named)
+        """In a list, or it would be awaited."""
+        return self(lambda: [Later(self.stack, function, *arguments, **named)])[0]
 
     def until(self, condition):
         return self(until, condition)
