@@ -30,6 +30,10 @@ def open_admin(page, ferry, relay, view="workers"):
     enter_key(page, ferry.admin(relay).secret)
 
 
+def show(page, view):
+    page.locator("#tabs").get_by_role("link", name=view).click()
+
+
 def act(page, name, asking=""):
     """Press a row's button, and confirm."""
     button(page, name).click()

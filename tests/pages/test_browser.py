@@ -6,7 +6,7 @@ import pytest
 import trio
 from playwright.sync_api import expect
 
-from tests.pages.kit import MARKUP, button, closed_relay, enter_key, open_admin, redeem, say
+from tests.pages.kit import MARKUP, button, closed_relay, enter_key, open_admin, redeem, say, show
 from tests.support.engine import Hold
 from tests.support.wires import Say, Think
 
@@ -72,7 +72,7 @@ def test_markup_stays_text(page, ferry):
     assert page.url == f"{relay.url}/"
     open_admin(admin := page.context.new_page(), ferry, relay)
     for view, names in [("requests", "mkw"), ("keys", "ko"), ("models", "m"), ("workers", "wom")]:
-        admin.get_by_role("link", name=view.title(), exact=True).click()
+        show(admin, view.title())
         for name in names:
             expect(admin.locator(f"[data-key={view}]")).to_contain_text(
                 name + MARKUP, ignore_case=True
@@ -108,7 +108,7 @@ def test_a_lost_relay_is_in_sight_and_its_figures_look_old(page, ferry):
     open_admin(admin := page.context.new_page(), ferry, relay)
     for each in (page, admin):
         each.set_viewport_size({"width": 400, "height": 300})
-        each.locator("section").last.scroll_into_view_if_needed()
+        each.locator("section:visible").last.scroll_into_view_if_needed()
         assert each.evaluate("scrollY") > 100
     ferry(relay.kill)
     for each, figures in [(page, "#stats"), (admin, "#view")]:
@@ -153,7 +153,7 @@ def test_under_a_sub_path_and_behind_a_key(page, ferry, slash):
     expect(page.locator(".answer")).to_have_text("Hello there")
     expect(page.locator("#snippet")).to_contain_text(f" {base}/v1/chat/completions")
     page.goto(f"{base}/k/{ferry.admin(relay).secret}/Admin{slash}")
-    page.get_by_role("link", name="Invites").click()
+    show(page, "Invites")
     button(page, "New invite").click()
     button(page, "Make invite").click()
     expect(page.locator("#secret")).to_contain_text(f"{base}/join/")

@@ -12,6 +12,7 @@ from tests.pages.kit import (
     open_admin,
     redeem,
     say,
+    show,
 )
 from tokenferry.relay.store.records import Key
 
@@ -42,7 +43,7 @@ def test_a_volunteer_is_told_why_they_get_nothing_and_the_operator_mends_it(page
     act(admin, "Lift the claim on m", "read prompts for this name")
     expect(workers).to_have_text("2")
     act(admin, "Restore the claim on m")
-    admin.get_by_role("link", name="Workers").click()
+    show(admin, "Workers")
     expect(admin.locator("#workers")).to_contain_text(why)
     button(admin, "Trust attic").click()
     button(admin, "Back").click()

@@ -4,7 +4,8 @@ import pytest
 import trio
 
 from tests.support.keys import Admin, bearer, new_key
-from tests.support.stack import until
+from tests.support.processes import run
+from tests.support.stack import in_thread, until
 from tokenferry.relay.admin import manage
 from tokenferry.relay.admin.fields import changed_terms, globs_as_text
 from tokenferry.relay.store.records import Invite, Key, Terms, digest
@@ -47,9 +48,11 @@ async def test_a_receipt_brings_the_same_keys_and_revives_none(stack_on_each_sto
     assert "revoked" in (await relay.chat(headers=bearer(first["client_key"]))).text
 
 
+@pytest.mark.slow
 async def test_an_earlier_relay_cannot_find_an_invite_for_a_client_key_alone(stack):
-    store = (await stack.relay()).core.store
-    _, secret = await manage.add_invite(store, {"client_only": True})
+    store = (relay := await stack.relay()).core.store
+    made = await in_thread(run, "invite", "--client-only", "--data", relay.core.settings.data)
+    secret = made.stdout.strip().removeprefix("/join/")
     assert digest(secret) not in [invite.digest for invite in await store.all(Invite)]
     assert (await manage.redeem(store, secret, "ann")).keys() == {"owner", "client_key"}
 

@@ -52,7 +52,7 @@ def _chart(
         points = " ".join(f"{x:g},{y:g}" for x, y in run)
         line += f"M{points}h0"  # h0 makes a lone point a dot
         dots += f"M{points}h0" if len(run) == 1 else ""
-        area += f"M{run[0][0]:g},{_HEIGHT} {points}V{_HEIGHT}z"
+        area += f"M{run[0][0]:g},{_HEIGHT} {points}V{_HEIGHT}z" if len(runs) == 1 else ""
     latest = known[-1][1] if known else None
     return Chart(title, unit, latest, peak, top, seconds, line, area, dots)
 

@@ -24,12 +24,23 @@ def span(seconds: float) -> str:
     return f"{max(seconds, 0) / size:.0f} {unit}"
 
 
+def duration(ms: int | None) -> str:
+    if ms is None:
+        return "\N{EN DASH}"
+    return f"{ms} ms" if ms < 1000 else f"{ms / 1000:.1f} s" if ms < 120_000 else span(ms / 1000)
+
+
 def moment(unix_time: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(unix_time))
 
 
 def size(count: int) -> str:
     return f"{compact(count / 2**30)} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def sentence(message: str) -> str:
+    plain = message.replace("`", "")
+    return f"{plain[:1].upper()}{plain[1:]}."
 
 
 def counted(number: int, noun: str) -> str:
@@ -39,14 +50,14 @@ def counted(number: int, noun: str) -> str:
 _templates: Final = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__),
     autoescape=True,
+    extensions=["jinja2.ext.do"],
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.filters |= {
-    each.__name__: each for each in (compact, span, moment, size, counted, listed)
-}
+_FILTERS: Final = compact, span, duration, moment, size, sentence, counted, listed
+_templates.filters |= {each.__name__: each for each in _FILTERS}
 
 
 def render(template: str, **values: object) -> str:

@@ -12,10 +12,9 @@ T = TypeVar("T")
 class Table(NamedTuple, Generic[T]):
     name: str
     rows: list[T]
-    #: How many rows the search found, and how many of those are on earlier pages.
-    total: int
-    skipped: int
     searched: bool
+    #: Such as "26-50 of 231". Empty where the rows are not counted.
+    place: str
     #: Links to the pages on either side.
     previous: str | None
     next: str | None
@@ -46,12 +45,12 @@ class Query:
         last, asked = max(math.ceil(len(found) / ROWS_A_PAGE), 1), self.get(name)[:9]
         page = min(max(int(asked), 1), last) if asked.isdecimal() else 1
         skipped = (page - 1) * ROWS_A_PAGE
+        shown = found[skipped : skipped + ROWS_A_PAGE]
         return Table(
             name,
-            found[skipped : skipped + ROWS_A_PAGE],
-            len(found),
-            skipped,
+            shown,
             bool(words),
+            f"{skipped + 1:,}\N{EN DASH}{skipped + len(shown):,} of {len(found):,}",
             self.link(**{name: page - 1}) if page > 1 else None,
             self.link(**{name: page + 1}) if page < last else None,
         )

@@ -1,23 +1,34 @@
-"""What each view of the admin page needs. Its template has the same name, in `templates/admin`."""
+"""What each view of the admin page needs. Its template has the same name, in `templates/admin`.
+
+A view that is costly to read says `still`, and is then not polled.
+"""
 
 import time
 from collections.abc import Awaitable, Callable
 from typing import Final, TypeVar
+from urllib.parse import urlencode
 
+from tokenferry.dialects.wire import shaped
 from tokenferry.link.status import WhyUnused
 from tokenferry.relay.admin import manage
 from tokenferry.relay.admin.fields import globs_as_text
+from tokenferry.relay.admin.timelines import ListedRequest, key_names, listed, request_id
 from tokenferry.relay.store.base import StoreError
 from tokenferry.relay.store.records import Ban, Claim, Key
+from tokenferry.relay.store.usage import NOT_FAILED, UNITS, RowFilter
+from tokenferry.relay.usage.report import GROUPS, ids_of, open_report
 from tokenferry.relay.web.pages.charts import charts
-from tokenferry.relay.web.pages.rendering import moment
-from tokenferry.relay.web.pages.tables import Query
+from tokenferry.relay.web.pages.tables import ROWS_A_PAGE, Query, Table
 from tokenferry.relay.web.routes.context import Context
-from tokenferry.turn.failure import Failure
-from tokenferry.turn.models import model_key
+from tokenferry.turn.failure import Failure, Kind
+from tokenferry.turn.models import model_key, plain_name
 from tokenferry.turn.request import Json
 
 _BATCHES_READ: Final = 200
+_USAGE_READ: Final = 10_000
+_OUTCOMES: Final = {"": "Any outcome"} | {
+    outcome: outcome.replace("_", " ") for outcome in ("failed", *NOT_FAILED, *sorted(Kind))
+}
 T = TypeVar("T")
 
 
@@ -43,7 +54,7 @@ class Views:
 
     async def _key_namer(self) -> Callable[[str], str]:
         keys = await self._keys_by_id()
-        return lambda id: keys[id].name if id in keys else id or "(anonymous)"
+        return lambda id: keys[id].name if id in keys else id
 
     async def workers(self) -> Json:
         overview, keys = await self._relay.overview(), await self._keys_by_id()
@@ -79,7 +90,10 @@ class Views:
             for name in (n for n, why in worker.unused.items() if why == WhyUnused.CLAIMED):
                 shut_out.setdefault(model_key(name), []).append(worker.name)
         claims.sort(key=lambda claim: (claim.id not in shut_out, claim.id))
+        wanted = await self._read("wanted models", self._relay.placer.views())
         return {
+            "wanted": table("wanted", wanted, lambda model: model.name),
+            "key_name": await self._key_namer(),
             "loads": table("loads", sorted(overview.loads.items()), lambda row: row[0]),
             "claims": table("claims", claims, lambda claim: claim.id),
             "shut_out": shut_out,
@@ -117,6 +131,59 @@ class Views:
         )
         return {"overview": overview, "requests": requests}
 
+    async def history(self) -> Json:
+        """Ended requests by their filters, or the one request that `id` names."""
+        values: Json = {"outcomes": _OUTCOMES, "still": True}
+        try:
+            if not (id := self._query.get("id")):
+                return values | {"history": await self._ended_requests()}
+            request = await self._relay.timelines.find(request_id(id))
+            return values | {"request": request, "still": request.outcome != "running"}
+        except Failure as failure:
+            return values | {"mistake": failure.message}
+
+    async def _ended_requests(self) -> Table[ListedRequest]:
+        query, store = self._query, self._relay.store
+        keys, outcome = await store.all(Key), query.get("outcome")
+        wanted = RowFilter(
+            before=query.get("before"),
+            keys=ids_of(query.get("caller") or None, keys),
+            model=plain_name(query.get("model")),
+            worker=query.get("worker"),
+            outcome="" if outcome == "failed" else outcome,
+            failed=outcome == "failed",
+            user=query.get("user"),
+        )
+        await self._relay.recorder.save()
+        rows, names = await store.rows(ROWS_A_PAGE + 1, wanted), key_names(keys)
+        shown = [listed(row, names) for row in rows[:ROWS_A_PAGE]]
+        newest = query.link(before="") if wanted.before else None
+        older = query.link(before=shown[-1].id) if len(rows) > len(shown) else None
+        return Table("history", shown, wanted != RowFilter(), "", newest, older)
+
+    async def usage(self) -> Json:
+        query, rows = self._query, list[Json]()
+        chosen = query.get("by", "key"), query.get("then")
+        by = [name for name in dict.fromkeys(chosen) if name in GROUPS]
+        asked = {"by": ",".join(by), "days": query.get("days", "7").removeprefix("all")}
+        try:
+            days = shaped(asked["days"], int, "days") if asked["days"] else None
+            await self._relay.recorder.save()
+            async with open_report(self._relay.store, by, days) as next_page:
+                while len(rows) <= _USAGE_READ and (page := await next_page()):
+                    rows += page
+        except Failure as failure:
+            return {"mistake": failure.message, "still": True}
+        rows.sort(key=lambda row: (row.get("day", ""), row["input"] + row["output"]), reverse=True)
+        return {
+            "usage": query.table("usage", rows, lambda row: [row[name] for name in by]),
+            "by": by,
+            "units": [unit for unit in UNITS if any(row[unit] for row in rows)],
+            "is_cut": len(rows) > _USAGE_READ,
+            "csv": f"usage?{urlencode(asked)}&format=csv",
+            "still": True,
+        }
+
     async def batches(self) -> Json:
         batches = await self._read("batches", self._relay.batches.latest(_BATCHES_READ))
         name = await self._key_namer()
@@ -128,7 +195,7 @@ class Views:
 
 def _as_typed(key: Key) -> Json:
     """A key's fields as its form shows them."""
-    expires = key.expires and moment(key.expires).removesuffix(" UTC")
+    expires = key.expires and time.strftime("%Y-%m-%d %H:%MZ", time.gmtime(key.expires))
     return manage.describe(key) | {"models": globs_as_text(key.terms.models), "expires": expires}
 
 
@@ -137,7 +204,11 @@ VIEWS: Final[dict[str, Callable[[Views], Awaitable[Json]]]] = {
     "workers": Views.workers,
     "models": Views.models,
     "requests": Views.requests,
+    "history": Views.history,
+    "usage": Views.usage,
     "batches": Views.batches,
     "keys": Views.keys,
     "invites": Views.invites,
 }
+#: What is drawn if no view is named.
+POLLED: Final = [name for name in VIEWS if name not in ("history", "usage")]

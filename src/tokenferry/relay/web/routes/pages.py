@@ -13,7 +13,7 @@ from tokenferry.dialects.wire import shaped
 from tokenferry.relay.web.pages import files, home, markdown
 from tokenferry.relay.web.pages.rendering import render
 from tokenferry.relay.web.pages.tables import Query
-from tokenferry.relay.web.routes.admin_views import VIEWS, Views
+from tokenferry.relay.web.routes.admin_views import POLLED, VIEWS, Views
 from tokenferry.relay.web.routes.context import Context, audience, json_response, scope_of
 from tokenferry.runtime.bodies import in_thread
 from tokenferry.turn.failure import Failure, Kind, invalid
@@ -21,6 +21,7 @@ from tokenferry.turn.request import Json
 
 routes = Blueprint("pages", __name__)
 
+_OWN_DAYS: Final = 30
 _POLICY: Final = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
@@ -113,6 +114,13 @@ async def home_fragment(context: Context) -> Response:
     return _html(await home.fragment(relay.router, context.caller, relay.overview, credits, claims))
 
 
+@routes.get("/fragment/use")
+@audience("client")
+async def own_use_fragment(context: Context) -> Response:
+    statement = await context.relay.statements.of(context.caller, ["day"], _OWN_DAYS)
+    return _html(render("use_fragment.html", own=statement, days=_OWN_DAYS, now=time.time()))
+
+
 @routes.post("/markdown")
 @audience("client")
 async def render_markdown(context: Context) -> Response:
@@ -122,13 +130,13 @@ async def render_markdown(context: Context) -> Response:
 
 @routes.get("/admin/fragment")
 async def admin_fragment(context: Context) -> Response:
-    """The view that the query names, or else all of them."""
+    """The view that the query names, or else all that are cheap to read."""
     name = context.incoming.args.get("view", "")
     if name and name not in VIEWS:
         raise invalid("view", f"must be one of {', '.join(VIEWS)}")
     query = Query(name, context.incoming.args)
-    views, names = Views(context, query), [name] if name else list(VIEWS)
-    values: Json = {"facts": {"publicUrl": context.relay.settings.public_url}}
+    views, names = Views(context, query), [name] if name else POLLED
+    values: Json = {"public_url": context.relay.settings.public_url, "still": False}
     for each in names:
         values |= await VIEWS[each](views)
     values |= {"views": names, "query": query, "now": time.time(), "problems": views.problems}

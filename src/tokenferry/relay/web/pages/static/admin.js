@@ -2,7 +2,7 @@
 
 import { enableActions } from "./actions.js";
 import { closeDialogs } from "./dialogs.js";
-import { byId } from "./dom.js";
+import { byId, onClick } from "./dom.js";
 import { enableEditors } from "./editors.js";
 import { call } from "./relay.js";
 import { startSession } from "./session.js";
@@ -53,6 +53,7 @@ const admin = {
 enableActions(admin);
 enableEditors(admin);
 
+onClick("[data-refresh]", refresh);
 addEventListener("hashchange", async () => {
   clearTimeout(typing);
   await refresh();

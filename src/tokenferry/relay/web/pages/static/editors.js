@@ -44,8 +44,8 @@ function keyEditor(admin) {
     fill(form, edited ?? {});
     showRole();
     before = valuesOf(form);
-    const texts = edited ? { title: `Edit ${edited.name}`, verb: "Save" } : { title: "New key", verb: "Make key" };
-    openDialog(dialog, texts);
+    const [title, verb] = edited ? [`Edit ${edited.name}`, "Save"] : ["New key", "Make key"];
+    openDialog(dialog, { title, verb });
   });
   onSubmit(form, async () => {
     // Only what was changed, so that another admin's change to the rest is not undone.
@@ -72,7 +72,25 @@ function inviteEditor(admin) {
   });
 }
 
+function modelEditor(admin) {
+  const dialog = byId("model-editor");
+  const form = dialog.querySelector("form");
+  onClick("[data-edit-model]", ({ dataset }) => {
+    const edited = JSON.parse(dataset.editModel);
+    fill(form, edited ?? {});
+    form.elements.name.readOnly = Boolean(edited);
+    const [title, verb] = edited ? [`Edit ${edited.name}`, "Save"] : ["Add a model", "Add"];
+    openDialog(dialog, { title, verb });
+  });
+  onSubmit(form, async () => {
+    const { name } = await (await admin.call("POST", "models", filledIn(form))).json();
+    dialog.close();
+    toast(`The fleet is to hold ${name}.`);
+  });
+}
+
 export function enableEditors(admin) {
   keyEditor(admin);
   inviteEditor(admin);
+  modelEditor(admin);
 }

@@ -1,5 +1,6 @@
 import { byId } from "./dom.js";
 import { showJoinLine } from "./joinline.js";
+import { showOwnUse } from "./ownuse.js";
 import { chosenModel, offerModels } from "./picker.js";
 import { playground } from "./playground.js";
 import { startSession } from "./session.js";
@@ -22,7 +23,10 @@ const session = startSession({
   role: "client",
   keyless: "open" in document.body.dataset,
   path: () => "fragment",
-  onKey: playground.setKey,
+  onKey(key) {
+    playground.setKey(key);
+    showOwnUse(key);
+  },
   onFacts(latest) {
     facts = latest;
     offerModels(facts);

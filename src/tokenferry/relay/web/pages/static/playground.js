@@ -102,6 +102,7 @@ async function ask(turn) {
   draw(turn);
   showControls();
   save();
+  form.dispatchEvent(new Event("answered"));
   if (turns.includes(turn) && (await renderAnswer(turn, key, turn.answer.length))) {
     draw(turn);
     save();
