@@ -124,7 +124,8 @@ def test_a_queue_counts_usable_slots_and_a_full_context_has_a_way_out(page, ferr
 def test_markdown_is_rendered_and_a_picture_is_sent(page, ferry):
     text = "**Bold** <b>x</b> [a](https://a.example) [b](javascript:1) ![c](https://c.example)\n\n"
     text += "|n|\n|-:|\n|1|\n\n```\n<i>\n```\n"
-    relay, engine = ferry.simple(script=[Say(text), End()])
+    first, last = Hold(), Hold()
+    relay, engine = ferry.simple(script=[Say(text), first, Say("*so far*"), last, End()])
     page.goto(relay.url)
     with page.expect_file_chooser() as opened:
         button(page, "Add picture").click()
@@ -134,6 +135,12 @@ def test_markdown_is_rendered_and_a_picture_is_sent(page, ferry):
     opened.value.set_files({"name": "y.png", "mimeType": "image/png", "buffer": picture})
     expect(page.locator("#attached")).to_be_visible()
     say(page, "What is this?")
+    expect(page.locator(".answer")).to_contain_text("Bold")
+    page.evaluate("() => { Date.now = () => 9e12 }")  # whole lines are rendered once a second
+    ferry(first.release)
+    expect(page.locator(".answer .plain")).to_have_text("*so far*")
+    ferry(last.release)
+    expect(page.locator(".answer em")).to_have_text("so far")
     for _ in range(2):
         expect(page.locator(".answer strong")).to_have_text("Bold")
         expect(page.locator(".answer td")).to_have_css("text-align", "right")

@@ -1,4 +1,4 @@
-// Draws a chat. What a model writes goes into text nodes, but for HTML that the relay has made safe.
+// Draws a chat. A model's words go into text nodes, or come as HTML that the relay has made safe.
 
 import { wasAsked } from "./conversation.js";
 import { byId, element, setText } from "./dom.js";

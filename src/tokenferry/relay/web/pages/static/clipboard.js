@@ -15,7 +15,10 @@ document.addEventListener("copy", (event) => {
   const box = selection.anchorNode?.parentElement.closest(".code");
   if (!box?.contains(selection.focusNode)) return;
   const text = selection.getRangeAt(0).toString();
-  event.clipboardData.setData("text/plain", hidden.key ? text.replace(hidden.mask, hidden.key) : text);
+  event.clipboardData.setData(
+    "text/plain",
+    hidden.key ? text.replace(hidden.mask, hidden.key) : text,
+  );
   event.preventDefault();
 });
 

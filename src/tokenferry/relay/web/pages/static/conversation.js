@@ -4,11 +4,23 @@
 // A turn that failed with no answer has only its `error`: its question goes back to the writer.
 
 export function newTurn(question, picture) {
-  return { question, picture, thinking: "", answer: "", html: "", rendered: 0, note: "", error: "" };
+  return {
+    question,
+    picture,
+    thinking: "",
+    answer: "",
+    html: "",
+    rendered: 0,
+    note: "",
+    error: "",
+  };
 }
 
 function contentOf(turns) {
-  const text = turns.map(({ question }) => question).filter(Boolean).join("\n\n");
+  const text = turns
+    .map(({ question }) => question)
+    .filter(Boolean)
+    .join("\n\n");
   const pictures = turns.map(({ picture }) => picture).filter(Boolean);
   if (!pictures.length) return text;
   const parts = pictures.map((url) => ({ type: "image_url", image_url: { url } }));

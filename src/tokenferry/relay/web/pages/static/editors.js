@@ -7,7 +7,8 @@ import { printedBase } from "./relay.js";
 /** The fields that apply, as the admin API takes them. An empty one is null. */
 function valuesOf(form) {
   const inputs = [...form.querySelectorAll("[name]:enabled")];
-  const valueOf = ({ type, checked, value }) => (type === "checkbox" ? checked : value.trim() || null);
+  const valueOf = ({ type, checked, value }) =>
+    type === "checkbox" ? checked : value.trim() || null;
   return Object.fromEntries(inputs.map((input) => [input.name, valueOf(input)]));
 }
 
@@ -50,7 +51,9 @@ function keyEditor(admin) {
   onSubmit(form, async () => {
     // Only what was changed, so that another admin's change to the rest is not undone.
     const changes = without(valuesOf(form), (name, value) => value === before[name]);
-    const call = edited ? ["PATCH", `keys/${edited.id}`, changes] : ["POST", "keys", filledIn(form)];
+    const call = edited
+      ? ["PATCH", `keys/${edited.id}`, changes]
+      : ["POST", "keys", filledIn(form)];
     const { name, role, secret } = await (await admin.call(...call)).json();
     dialog.close();
     if (secret) showSecret(`The ${role} key of ${name}`, secret, "Copy this key now.");
@@ -68,7 +71,11 @@ function inviteEditor(admin) {
   onSubmit(form, async () => {
     const { id, path } = await (await admin.call("POST", "invites", filledIn(form))).json();
     dialog.close();
-    showSecret(`The link of invite ${id}`, printedBase(admin.facts()) + path, "Copy this link now.");
+    showSecret(
+      `The link of invite ${id}`,
+      printedBase(admin.facts()) + path,
+      "Copy this link now.",
+    );
   });
 }
 

@@ -13,7 +13,8 @@ const path = `join/${location.pathname.split("/").findLast(Boolean).toLowerCase(
 const [asked, given] = [remembered(`${path} asked`), remembered(`${path} given`)];
 
 function showStep(name) {
-  for (const step of document.querySelectorAll("[data-step]")) step.hidden = step.dataset.step !== name;
+  for (const step of document.querySelectorAll("[data-step]"))
+    step.hidden = step.dataset.step !== name;
 }
 
 function showKind(clientOnly) {

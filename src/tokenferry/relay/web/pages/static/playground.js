@@ -40,7 +40,9 @@ function showControls() {
 }
 
 function draw(turn) {
-  const waiting = model.queued ? "Queued: every slot for this model is busy." : "Waiting for the model…";
+  const waiting = model.queued
+    ? "Queued: every slot for this model is busy."
+    : "Waiting for the model…";
   if (turns.includes(turn)) drawTurn(turn, running?.turn === turn ? waiting : "");
 }
 

@@ -1,4 +1,4 @@
-// While the pointer is among a table's buttons, no row comes, goes or moves. Its figures still change.
+// While the pointer is among a table's buttons, no row comes, goes or moves. Figures still change.
 
 let aiming = false;
 
