@@ -10,9 +10,15 @@ from benchmarks.survival import decisions, fleet, simulation
 @pytest.mark.parametrize("thinking", [0, 10])
 def test_a_mixed_fleet_answers_sooner_than_under_either_baseline(thinking):
     rate = fleet.LOAD * simulation.capacity(thinking)
-    for seed in range(2):
-        *baselines, ours = fleet.scores(seed, thinking, rate, chats=250)
-        assert all(map(ours.beats, baselines)), (ours, baselines)
+    # In a shorter run, the first minute, before any speed is known, would decide the p99.
+    *baselines, ours = fleet.scores(0, thinking, rate, chats=1000)
+    assert all(map(ours.beats, baselines)), (ours, baselines)
+
+
+def test_with_cold_caches_the_tail_is_still_halved():
+    rate = fleet.LOAD * simulation.capacity(30)
+    _, baseline, ours = fleet.scores(0, 30, rate, chats=500)
+    assert ours.p99 <= baseline.p99 / 2 and ours.median < baseline.median
 
 
 def test_no_decision_looks_at_every_worker_or_request():

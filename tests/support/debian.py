@@ -10,7 +10,9 @@ PACKAGES = {
     "curl": "curl",
     "git": "git",
     "nginx": "/usr/sbin/nginx",
+    "prometheus": "promtool",
     "systemd": "systemd-analyze",
+    "wine": "wine",
 }
 
 

@@ -5,6 +5,7 @@ import sys
 from cyclopts import App
 
 from tokenferry import __version__
+from tokenferry.runtime.console import escape_unencodable
 from tokenferry.runtime.settings import UsageError
 from tokenferry.runtime.terminal import printable
 
@@ -19,17 +20,26 @@ app.command("tokenferry.cli.relay:relay", name="relay", help="Run the public rel
 app.command("tokenferry.cli.worker:worker", name="worker", help="Share engines through a relay.")
 app.command("tokenferry.cli.worker:pause", name="pause", help="Take this machine's GPU back.")
 app.command("tokenferry.cli.worker:resume", name="resume", help="Share it again.")
+app.command("tokenferry.cli.login:login", name="login", help="Save a relay's address and a key.")
+app.command("tokenferry.cli.login:logout", name="logout", help="Forget them.")
+app.command("tokenferry.cli.launch:launch", name="launch", help="Start a coding agent on a relay.")
 app.command("tokenferry.cli.batch:batch", name="batch", help="Run a file of requests when idle.")
 app.command("tokenferry.cli.keys:keys", name="key", help="Manage the relay's keys.")
+app.command("tokenferry.cli.model:models", name="model", help="Say what the fleet should hold.")
 app.command("tokenferry.cli.invite:invite", name="invite", help="Make a link for volunteers.")
 app.command("tokenferry.cli.usage:usage", name="usage", help="Report what was used.")
 app.command("tokenferry.cli.status:status", name="status", help="Show a running relay's state.")
+app.command("tokenferry.cli.request:requests", name="requests", help="List the latest requests.")
+app.command("tokenferry.cli.request:request", name="request", help="Show a request's timeline.")
+app.command("tokenferry.cli.backup:backup", name="backup", help="Copy the store to a file.")
+app.command("tokenferry.cli.backup:restore", name="restore", help="Fill a store from a backup.")
 app.command("tokenferry.cli.migrate:migrate", name="migrate", help="Copy a store into Valkey.")
 app.command("tokenferry.cli.deploy:deploy", name="deploy", help="Print nginx and systemd files.")
 app.command("tokenferry.cli.doctor:doctor", name="doctor", help="Check a deployment from outside.")
 
 
 def main() -> None:
+    escape_unencodable()
     try:
         app()
     except* UsageError as group:

@@ -5,10 +5,10 @@ from typing import Any
 from hypercorn.typing import AppWrapper
 from quart import Response
 from quart.sessions import SessionInterface
-from quart_trio import QuartTrio
 
 from tokenferry.relay.core import Relay
 from tokenferry.relay.hypercorn_patches.exchange import HttpExchange, SocketExchange
+from tokenferry.relay.hypercorn_patches.quick_dispatch import QuickQuart
 from tokenferry.relay.web.routes import (
     admin,
     batches,
@@ -19,6 +19,8 @@ from tokenferry.relay.web.routes import (
     inference,
     media,
     pages,
+    placement,
+    records,
     responses,
     service,
     textgen,
@@ -34,7 +36,7 @@ class _NoSessions(SessionInterface):
         return None
 
 
-class RelayApp(QuartTrio):
+class RelayApp(QuickQuart):
     asgi_http_class = HttpExchange
     asgi_websocket_class = SocketExchange
     session_interface = _NoSessions()  # type: ignore[assignment]
@@ -48,11 +50,14 @@ class RelayApp(QuartTrio):
         super().__init__("tokenferry.relay", static_folder=None)
         self.config["MAX_CONTENT_LENGTH"] = None  # routes read bodies themselves, within limits
         for_clients = inference, responses, compact, files, batches, editors, media, textgen
-        for module in (*for_clients, catalog, service, workers, admin, pages):
+        for module in (*for_clients, catalog, placement, service, workers, admin, records, pages):
             self.register_blueprint(module.routes)
         self.before_request(self._admit)
         self.before_websocket(self._admit)
         self.register_error_handler(Exception, render)
+
+    def may_be_quick(self, view: object) -> bool:
+        return getattr(view, "audience", None) == "client"
 
     async def _admit(self) -> Response | None:
         return await admit(self, self.relay)

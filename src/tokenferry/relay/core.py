@@ -6,11 +6,14 @@ import trio
 
 from tokenferry.link.liveness import TICK, WATCH_TICK
 from tokenferry.relay.access.authenticator import Authenticator
+from tokenferry.relay.admin.fleet_metrics import FleetMetrics
 from tokenferry.relay.admin.orders import Order, StopStreams, obey
-from tokenferry.relay.admin.overview import Overview, look, merge
+from tokenferry.relay.admin.overview import Overview, departed_view, look, merge
+from tokenferry.relay.admin.timelines import REQUEST_QUESTION, Timelines
 from tokenferry.relay.batches.service import BatchService
 from tokenferry.relay.cluster.base import Backend, LocalParts
 from tokenferry.relay.hypercorn_patches.connection import Connections
+from tokenferry.relay.placement.placer import HOSTS_QUESTION, Placer
 from tokenferry.relay.requests.registry import RequestRegistry
 from tokenferry.relay.responses.keeper import ResponseKeeper
 from tokenferry.relay.responses.sockets import ResponseSockets
@@ -18,10 +21,13 @@ from tokenferry.relay.settings import FIXED_AT_START, MIB, RelaySettings
 from tokenferry.relay.store.base import StoreError
 from tokenferry.relay.usage.metrics import Metrics
 from tokenferry.relay.usage.recorder import UsageRecorder
+from tokenferry.relay.usage.statements import Statements
 from tokenferry.relay.workers.absences import Absences
 from tokenferry.relay.workers.admission import WorkerAdmission
+from tokenferry.relay.workers.departures import Departures
 from tokenferry.relay.workers.fleet import Fleet, Worker
 from tokenferry.relay.workers.routing import Router
+from tokenferry.relay.workers.unused import tell_unused
 from tokenferry.runtime.logs import log
 from tokenferry.runtime.process import raise_file_limit
 from tokenferry.scheduler import Scheduler
@@ -47,15 +53,19 @@ class Relay:
         self.admission = WorkerAdmission(self.authenticator, self.check_capacity)
         self.fleet = Fleet(Scheduler())
         self.absences = Absences(self.store, self.fleet)
+        self.departures = Departures(self.store, self.fleet, self.id)
         self.router = Router(self.fleet, self.authenticator, settings, self.absences)
         self.requests = RequestRegistry(self.router, self.authenticator, self.meter, self.recorder)
         self.handlers, self.budget = self.requests.active, self.requests.budget
+        self.timelines = Timelines(self.handlers, self.recorder, self.store, backend)
+        self.statements = Statements(self.store, self.recorder)
         used = self.id, self.requests, self.router, self.authenticator, self.store
         self.batches = BatchService(*used)
         self.responses = ResponseKeeper(
             backend, self.requests, self.router, self.store.shelf(), self.check_capacity
         )
         self.response_sockets = ResponseSockets(self.responses, self.authenticator.renew)
+        self.placer = Placer(self.store, self.fleet, backend)
         self.connections = Connections(settings.client_timeout)
         self.max_connections = raise_file_limit() - _SPARE_FILES
         self.draining = False
@@ -74,6 +84,8 @@ class Relay:
         watch("held_bytes", "Bodies and replies held in memory.", lambda: self.budget.held)
         kept = self.responses.holder.memory
         watch("kept_response_bytes", "Responses kept in memory.", lambda: kept.size)
+        watch("problems", "The problems that /healthz lists.", lambda: len(self.problems()))
+        self.metrics.add(FleetMetrics(self._look, self.router, self.absences, self.departures))
         # Their names in earlier releases.
         self.gate, self.books, self.flights = self.authenticator, self.recorder, self.handlers
 
@@ -85,6 +97,7 @@ class Relay:
                 setattr(settings, name, getattr(self.settings, name))
         self.settings = self.authenticator.settings = settings
         self.router.configure(settings)
+        self.placer.grace = settings.replica_grace
         self.budget.limit = int(settings.body_budget_mb * MIB)
         self.connections.stall_seconds = settings.client_timeout
         self.fleet.scheduler.max_waiting = settings.max_queue
@@ -98,15 +111,15 @@ class Relay:
             nursery.start_soon(self._follow_store)
             nursery.start_soon(self._watch_busy_links)
             await nursery.start(self.recorder.keep_saving)
-            local = LocalParts(
-                self.fleet, self.handlers, self._look, self.responses.finder.answer_relay
-            )
+            local = LocalParts(self.fleet, self.handlers, self._look, self._answer_relay)
             await nursery.start(self.backend.run, local)
             for model in self.authenticator.claims:  # their workers return after a restart
                 self.fleet.expect_back(model)
             await nursery.start(self.absences.keep_saved)
+            await nursery.start(self.departures.keep_saved)
             await nursery.start(self.responses.run)
             await nursery.start(self.batches.run)
+            nursery.start_soon(self.placer.run)
             task_status.started()
             while True:
                 await trio.sleep(TICK)
@@ -114,6 +127,13 @@ class Relay:
                 self.authenticator.tick()
                 running = (h.progress for h in self.handlers.values())
                 self.recorder.history.tick(running, self.fleet.waiting)
+
+    async def _answer_relay(self, question: bytes) -> bytes:
+        if question.startswith(HOSTS_QUESTION):
+            return self.placer.answer_relay(question)
+        if question.startswith(REQUEST_QUESTION):
+            return self.timelines.answer_relay(question)
+        return await self.responses.finder.answer_relay(question)
 
     async def _watch_busy_links(self) -> NoReturn:
         while True:
@@ -145,9 +165,13 @@ class Relay:
             if worker.caller:
                 self.admission.review(worker, worker.caller)
             self._claim_models(worker)
+        for worker in self.fleet.own_workers():  # once every claim is made
+            tell_unused(worker, self.router)
 
     def _note_offer(self, worker: Worker) -> None:
         self._claim_models(worker)
+        tell_unused(worker, self.router)
+        self.departures.note(worker)
         if not worker.remote:
             self.backend.worker_changed(worker)
 
@@ -162,7 +186,9 @@ class Relay:
     async def overview(self) -> Overview:
         """Of the whole cluster, if there is one."""
         others = await self.backend.others()
-        return merge([self._look(), *others])
+        now = merge([self._look(), *others])
+        now.departed = list(map(departed_view, self.departures.listed(now.relays)))
+        return now
 
     async def order(self, order: Order) -> bool:
         """Returns whether any relay had what the order names."""
@@ -189,11 +215,13 @@ class Relay:
             await self.backend.drain(self.requests.idle)
         for handler in list(self.handlers.values()):
             handler.stop(Failure(Kind.UNAVAILABLE, "the relay shut down", retry_after=1))
+        self.departures.close()
         for worker in self.fleet.own_workers():
             worker.dismiss("the relay is shutting down", final=False)
         with trio.move_on_after(1):
             await self.requests.idle()
             await self.absences.save()
+            await self.departures.save()
 
     def hurry(self) -> None:
         """Bring a drain's deadline forward to now."""

@@ -23,8 +23,10 @@ from tokenferry.worker.gpus import find_gpus
 from tokenferry.worker.jobs.job import Job
 from tokenferry.worker.jobs.sender import Sender
 from tokenferry.worker.notices import say
+from tokenferry.worker.pulls.puller import Puller
 from tokenferry.worker.roster import check_key, monitors_of
 from tokenferry.worker.settings import WorkerSettings
+from tokenferry.worker.status import GpuReporter, UnusedNotices
 
 _FIRST_DELAY: Final = 0.25
 _LONGEST_DELAY: Final = 15.0
@@ -62,6 +64,9 @@ class Worker:
         self._problem = ""
         self._switched = Wakeup()
         self._idle = Wakeup()
+        self._puller = Puller(settings, self.stations, self.offers, self.report)
+        self.on_linked.append(self._puller.report_again)
+        self.on_notice.append(self._puller.hear)
 
     @property
     def busy(self) -> int:
@@ -107,16 +112,22 @@ class Worker:
 
     async def run(self) -> None:
         """Raises `UsageError` if the relay refuses this worker for good."""
+        gauges, unused = GpuReporter(self.report), UnusedNotices(self.offers)
+        self.on_linked.append(gauges.linked)
+        self.on_notice.append(unused.hear)
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self.poller.run)
                 nursery.start_soon(self._follow_pauses)
+                nursery.start_soon(gauges.run)
+                nursery.start_soon(unused.run)
                 for monitor in self.stations:
                     if self.paused:
                         await monitor.pause()
                     monitor.on_change = self.announce
                     nursery.start_soon(monitor.watch)
                     nursery.start_soon(monitor.freeze_watch.run)
+                nursery.start_soon(self._puller.run)
                 nursery.start_soon(self._report_first_look)
                 nursery.start_soon(self._stay_linked, nursery)
                 await self._draining.wait()

@@ -1,22 +1,26 @@
-"""One request or WebSocket under Quart, with its handler in charge of all reading and writing.
+"""One request under Quart, with its handler in charge of all reading and writing.
 
 Quart-Trio's own classes buffer a body before anyone has checked a key, run a streamed reply after
-its handler has returned, drop a WebSocket's last messages, and cancel hypercorn's cleanup at the
+its handler has returned, and cancel hypercorn's cleanup at the
 end of a response. Here a handler reads when it chooses and streams before it returns, so leaving
 its scope is the only cleanup there is.
 """
 
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from typing import Any, Final
 
 import trio
 from hypercorn.protocol.http_stream import HTTPStream
 from quart import Response
-from quart_trio.asgi import TrioASGIHTTPConnection, TrioASGIWebsocketConnection
+from quart_trio.asgi import TrioASGIHTTPConnection
 
+from tokenferry.relay.hypercorn_patches.connection import SCOPE_KEY as SCOPE_KEY
 from tokenferry.relay.hypercorn_patches.connection import current_connection
+from tokenferry.relay.hypercorn_patches.plain_heads import encoded
+from tokenferry.relay.hypercorn_patches.plain_request import PlainRequest
+from tokenferry.relay.hypercorn_patches.quick_dispatch import QuickQuart, QuickRequest
+from tokenferry.relay.hypercorn_patches.websocket import SocketExchange as SocketExchange
 
-SCOPE_KEY: Final = "tokenferry.exchange"
 #: Closing with a body unread resets the connection, and an SDK then shows that, not our error.
 _LINGER_SECONDS: Final = 10.0
 #: A last piece up to this size goes out with the end of the body, in a send that is not cancelled.
@@ -26,11 +30,8 @@ _PIECE: Final = 2**18
 _UNBUFFERED: Final = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
-def _encoded(headers: Iterable[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
-    return [(name.lower().encode(), value.encode()) for name, value in headers]
-
-
 class HttpExchange(TrioASGIHTTPConnection):
+    app: QuickQuart
     scope: Any
 
     async def __call__(self, receive: Any, send: Any) -> None:
@@ -39,28 +40,49 @@ class HttpExchange(TrioASGIHTTPConnection):
         #: Sent with the response, whether the handler streams it or returns it.
         self.headers: dict[str, str] = {}
         self.started = False
+        self.writes_through = False
         self._ended = False
         self._body_read = False
         self._multiplexed = (version := self.scope["http_version"]) >= "2"
         #: Middleware that wraps `send` must be given every byte, so nothing may go around it.
-        self._direct = self.connection.plain and type(getattr(send, "__self__", 0)) is HTTPStream
+        stream = getattr(send, "__self__", None)
+        self._direct = self.connection.plain and type(stream) in (HTTPStream, PlainRequest)
+        untouched = type(stream) is PlainRequest and receive == stream.receive
+        self._plain: PlainRequest | None = stream if untouched else None
         # Under TLS, HTTP/2, HTTP/1.0 and HEAD, the bytes on the socket are not a chunk's.
         self._chunked = self._direct and version == "1.1" and self.scope["method"] != "HEAD"
         self.scope[SCOPE_KEY] = self
         try:
-            async with trio.open_nursery() as self.nursery:
-                response = await self.app.handle_request(self._create_request_from_scope(send))
-                if not self.started:
-                    assert isinstance(response, Response)
-                    headers = {name.lower(): value for name, value in response.headers.items()}
-                    body = await response.get_data(as_text=False)
-                    await self.respond(response.status_code, headers, body)
-                elif not self._ended:  # the handler broke off, so the stream must not end well
-                    # Under HTTP/1.0 a close is a good end, and only a reset is not.
-                    (self.connection.cut_off if version == "1.0" else self.connection.abort)()
-                self.nursery.cancel_scope.cancel()
+            if self._plain:  # a hang-up cancels it through the connection's nursery
+                await self._serve()
+            else:
+                async with trio.open_nursery() as self.nursery:
+                    await self._serve()
+                    self.nursery.cancel_scope.cancel()
         finally:
             del self.scope[SCOPE_KEY]
+
+    async def _serve(self) -> None:
+        rule = self.app.quick_rules.get(self.scope["path"])
+        if rule and self._plain and self.scope["method"] == "POST":
+            response = await self.app.handle_request(QuickRequest(self.scope, rule))
+        else:
+            response = await self.app.handle_request(self._create_request_from_scope(self._send))
+        if not self.started:
+            assert isinstance(response, Response)
+            headers = {name.lower(): value for name, value in response.headers.items()}
+            await self.respond(response.status_code, headers, await response.get_data(False))
+        elif not self._ended:  # the handler broke off, so the stream must not end well
+            # Under HTTP/1.0 a close is a good end, and only a reset is not.
+            old = self.scope["http_version"] == "1.0"
+            (self.connection.cut_off if old else self.connection.abort)()
+
+    def body_nowait(self, most: int) -> bytes | None:
+        """The body, if it is known to be all here and no larger than `most`."""
+        if self._plain is None or self._plain.missing or self._plain.body_size > most:
+            return None
+        self._body_read = True
+        return self._plain.take_body()
 
     async def body(self) -> AsyncIterator[bytes]:
         while not self._body_read:
@@ -81,11 +103,18 @@ class HttpExchange(TrioASGIHTTPConnection):
 
     async def start(self, status: int, headers: Mapping[str, str], *, more_at_once: bool) -> None:
         """With `more_at_once`, the head waits for the next write, which saves a system call."""
-        self.started = True
+        self.started, self.writes_through = True, self._chunked
         self.connection.cork = more_at_once and self._chunked
-        pairs = _encoded((self.headers | dict(headers)).items())
-        with trio.CancelScope(shield=True):  # hypercorn's state breaks if this is cut in two
-            await self._send({"type": "http.response.start", "status": status, "headers": pairs})
+        pairs = encoded((self.headers | dict(headers)).items())
+        await self._send_whole({"type": "http.response.start", "status": status, "headers": pairs})
+
+    async def _send_whole(self, message: dict[str, Any]) -> None:
+        """hypercorn's state breaks if the start or the end of a response is cut in two."""
+        if self._plain:
+            await self._send(message)
+            return
+        with trio.CancelScope(shield=True):
+            await self._send_in_time(message)
 
     async def start_stream(self, kind: str, *, more_at_once: bool) -> None:
         await self.start(200, {"content-type": kind} | _UNBUFFERED, more_at_once=more_at_once)
@@ -94,7 +123,7 @@ class HttpExchange(TrioASGIHTTPConnection):
         """Also sends whatever `write_through` left over."""
         await self.connection.flush()
         if data:
-            await self._send_body(data, more=True)
+            await self._send_body(data)
 
     def write_through(self, data: bytes) -> bool | None:
         """Send a piece of a streamed body from any task, without waiting.
@@ -102,7 +131,7 @@ class HttpExchange(TrioASGIHTTPConnection):
         Returns None if this reply cannot be written so, and False if the socket took only a part,
         in which case the handler must `write` next. Call it only while the handler is not writing.
         """
-        if not (self._chunked and self.started):
+        if not self.writes_through:
             return None
         # An empty chunk would end the body.
         return self.connection.write_nowait(b"%x\r\n%b\r\n" % (len(data), data) if data else b"")
@@ -121,10 +150,9 @@ class HttpExchange(TrioASGIHTTPConnection):
             await self.write(data)
         elif data and self.scope["method"] != "HEAD":
             self.connection.cork = self._direct
-            await self._send_body(data, more=True)
+            await self._send_body(data)
         self._ended = True
-        with trio.CancelScope(shield=True):  # hypercorn recycles or closes the connection in here
-            await self._send_body(b"", more=False)
+        await self._send_whole({"type": "http.response.body", "body": b"", "more_body": False})
 
     async def respond(self, status: int, headers: Mapping[str, str], body: bytes) -> None:
         length = {} if status in (204, 304) else {"content-length": str(len(body))}
@@ -136,8 +164,10 @@ class HttpExchange(TrioASGIHTTPConnection):
             sent += _PIECE
         await self.end(body[sent:])
 
-    async def _send_body(self, data: bytes, *, more: bool) -> None:
-        message = {"type": "http.response.body", "body": data, "more_body": more}
+    async def _send_body(self, data: bytes) -> None:
+        await self._send_in_time({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def _send_in_time(self, message: dict[str, Any]) -> None:
         if not self._multiplexed:
             await self._send(message)
             return
@@ -146,59 +176,3 @@ class HttpExchange(TrioASGIHTTPConnection):
             await self._send(message)
         if patience.cancelled_caught:
             self.connection.cut_off()
-
-
-class SocketExchange(TrioASGIWebsocketConnection):
-    """Messages come straight from hypercorn's queue, which is bounded, and in order to the last."""
-
-    scope: Any
-
-    async def __call__(self, receive: Any, send: Any) -> None:
-        self._receive, self._send = receive, send
-        self.connection = current_connection.get()
-        self.scope[SCOPE_KEY] = self
-        try:
-            response = await self.app.handle_websocket(self._create_websocket_from_scope(send))
-            if not self._accepted:
-                assert isinstance(response, Response)
-                await self._refuse(response)
-            else:
-                await self.close()
-        finally:
-            del self.scope[SCOPE_KEY]
-            self.connection.abort()  # hypercorn would wait for a peer that may never close
-
-    async def accept(self) -> None:
-        self._accepted = True
-        with trio.CancelScope(shield=True):
-            await self._send({"type": "websocket.accept"})
-
-    async def receive(self) -> bytes | str | None:
-        """None once the socket has closed."""
-        while (event := await self._receive())["type"] == "websocket.connect":
-            pass
-        if event["type"] != "websocket.receive":
-            self._closed = True
-            return None
-        binary = "bytes" in event and event["bytes"] is not None  # middleware may leave it out
-        message: bytes | str = event["bytes" if binary else "text"]
-        return message
-
-    async def send(self, data: bytes | str) -> None:
-        kind = "text" if isinstance(data, str) else "bytes"
-        await self._send({"type": "websocket.send", kind: data})
-
-    async def close(self) -> None:
-        if self._closed:
-            return
-        self._closed = True
-        with trio.move_on_after(1):  # unread bytes at the close would reset our last message away
-            await self._send({"type": "websocket.close", "code": 1000})
-            while await self.receive() is not None:
-                pass
-
-    async def _refuse(self, response: Response) -> None:
-        head = {"status": response.status_code, "headers": _encoded(response.headers.items())}
-        body = await response.get_data()
-        await self._send({"type": "websocket.http.response.start", **head})
-        await self._send({"type": "websocket.http.response.body", "body": body})

@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar, Final, Literal
 
 from msgspec import Meta, Struct, field
 
+from tokenferry.link.frames import Gpu
 from tokenferry.turn.models import Name
 
 Role = Literal["client", "worker", "admin"]
@@ -128,4 +129,69 @@ class Sighting(Record, kw_only=True):
     left: float | None = None
 
 
-RECORDS: Final[tuple[type[Record], ...]] = (Key, Invite, Redemption, Ban, Claim, Sighting)
+class Replica(Struct):
+    """A worker that was chosen to hold a wanted model."""
+
+    worker: str
+    ready: bool = False
+
+
+class FailedPull(Struct):
+    worker: str
+    problem: str
+    time: float
+
+
+class Wanted(Record, kw_only=True):
+    """A model that the fleet is to hold. Its id is the name's `pull_key`."""
+
+    kind = "wanted"
+    name: str
+    replicas: int
+    created: float
+    #: When it was last added or pulled.
+    asked: float
+    #: The id of the client key that pulled it. None if it is the operator's.
+    key: str | None = None
+    #: In bytes, as far as any worker has found out.
+    size: int = 0
+    #: Both are by host. Relays change them only by `swap`, so two never choose for one vacancy.
+    chosen: dict[str, Replica] = {}
+    failed: dict[str, FailedPull] = {}
+
+
+class Visit(Record, kw_only=True):
+    """A worker's latest link. The id is the same for all its links."""
+
+    kind = "visit"
+    name: str
+    caller: str
+    owner: str | None
+    trusted: bool
+    gpus: tuple[Gpu, ...]
+    models: list[str]
+    relay: str
+    link: str
+    last_seen: float
+    #: Why it left. Empty while it is linked, and so also if its relay was killed.
+    why: str = ""
+
+
+class Pulse(Record, kw_only=True):
+    """When the relay with this id last said that it had workers."""
+
+    kind = "pulse"
+    time: float
+
+
+RECORDS: Final[tuple[type[Record], ...]] = (
+    Key,
+    Invite,
+    Redemption,
+    Ban,
+    Claim,
+    Sighting,
+    Wanted,
+    Visit,
+    Pulse,
+)

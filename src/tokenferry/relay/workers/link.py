@@ -132,7 +132,8 @@ class LinkedWorker(Worker):
 
     def _leave(self) -> None:
         self.secret = b""
-        self.why_left = self._farewell.reason if self._farewell else "the connection closed"
+        unsaid = "no heartbeat" if self._end.liveness.dead else "the connection closed"
+        self.why_left = self._farewell.reason if self._farewell else self.why_left or unsaid
         self._fleet.leave(self)
         for job in list(self._jobs.values()):
             job.lose(Kind.WORKER_SILENT if self._end.liveness.dead else Kind.WORKER_LOST)
@@ -141,24 +142,23 @@ class LinkedWorker(Worker):
     async def _read(self, socket: SocketExchange) -> None:
         """Never waits for anything but the socket, so no client can hold up another."""
         try:
-            while (message := await socket.receive()) is not None:
-                self._end.heard()
-                self._silent_watches = 0
-                if self.suspect:
-                    self._set_suspect(False)
-                self._take_message(message)
-                if self._waste.excessive:
-                    raise ProtocolError("a flood of frames")
+            await socket.hand_over_messages(self._take_message)
         except ProtocolError as error:
             self.dismiss(f"the worker sent {error}", final=False)
 
     def _take_message(self, message: bytes | str) -> None:
+        self._end.heard()
+        self._silent_watches = 0
+        if self.suspect:
+            self._set_suspect(False)
         served: list[Job] = []
         try:
             self._take(frames.decode_up(message), len(message), served)
         finally:
             for job in served:
                 job.flush()
+        if self._waste.excessive:
+            raise ProtocolError("a flood of frames")
 
     def _take(self, received: list[Up], size: int, served: list[Job]) -> None:
         now, jobs, useful, bulk = trio.current_time(), self._jobs, 0, 0
@@ -204,7 +204,7 @@ class LinkedWorker(Worker):
             case frames.Beat(received):
                 self._end.replay.confirm(received)
             case Farewell():
-                self.secret = b""
+                self.secret, self.why_left = b"", "stopped by its owner"
             case _ if isinstance(frame, frames.Report):
                 for listener in self._fleet.on_report:
                     listener(self, frame)

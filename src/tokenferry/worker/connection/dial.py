@@ -11,6 +11,7 @@ import trio_websocket
 from tokenferry import __version__
 from tokenferry.link import frames
 from tokenferry.runtime.settings import UsageError
+from tokenferry.runtime.sockets import BareStream
 from tokenferry.worker.connection.transport import Disconnected, RelayTransport
 
 CONNECT_SECONDS: Final = 15.0
@@ -45,11 +46,17 @@ class Socket:
             await self._connection.aclose()
 
 
+def _on_bare_socket(stream: trio.abc.Stream) -> trio.abc.Stream:
+    if isinstance(stream, trio.SSLStream):
+        stream.transport_stream = _on_bare_socket(stream.transport_stream)
+    return BareStream.under(stream) if isinstance(stream, trio.SocketStream) else stream
+
+
 class _Opening(trio.abc.Stream):
     """Ends a handshake that trio-websocket would sit out: a peer that hangs up, or never stops."""
 
     def __init__(self, stream: trio.abc.Stream) -> None:
-        self._stream = stream
+        self._stream = _on_bare_socket(stream)
         self.allowance: int | None = _HANDSHAKE_BYTES  # None once the handshake is over
         self.received = 0
 
@@ -84,7 +91,8 @@ def _refusal(rejection: trio_websocket.ConnectionRejected) -> Exception:
     except (msgspec.DecodeError, ValueError, LookupError, TypeError, RecursionError):
         said = ""
     if status == 401 or (status == 403 and said):  # a bare 403 is some proxy's, and may pass
-        return UsageError(f"the relay refused this worker: {said or status}. Check --key.")
+        advice = " Check --key." if status == 401 else ""
+        return UsageError(f"the relay refused this worker: {said or status}.{advice}")
     if 300 <= status < 400:
         return Disconnected(f"it redirects ({status}); its URL probably starts with https://")
     return Disconnected(f"it answered {status}: {said or 'is that the URL of a tokenferry relay?'}")

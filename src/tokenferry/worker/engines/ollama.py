@@ -12,6 +12,7 @@ from tokenferry.dialects import ollama
 from tokenferry.dialects.dialect import Dialect
 from tokenferry.dialects.editors.infill import FILLS
 from tokenferry.dialects.engine_errors import read_error_body
+from tokenferry.dialects.ollama import names
 from tokenferry.dialects.ollama.reader import ChatReader
 from tokenferry.dialects.ollama.request import write_chat, write_generate
 from tokenferry.dialects.wire import section
@@ -23,7 +24,7 @@ from tokenferry.turn.measure import measure
 from tokenferry.turn.models import Model
 from tokenferry.turn.request import File, Json, Message, Request
 from tokenferry.worker.engines.base import PROBE_SECONDS, Discovery, Engine, word
-from tokenferry.worker.engines.endpoint import Endpoint
+from tokenferry.worker.engines.endpoint import Endpoint, KeyRefused
 from tokenferry.worker.gpus import find_gpus
 from tokenferry.worker.settings import EngineSettings
 
@@ -107,13 +108,9 @@ class Ollama(Engine):
         loaded = {entry.name: entry for entry in (running.models or () if running else ())}
         self._contexts |= {n: e.context_length for n, e in loaded.items() if e.context_length}
         self._note_evictions(set(loaded))
-        # A cloud model spends its owner's account, so it is shared only when asked for.
-        entries = [
-            entry
-            for entry in tags.models or ()
-            if self.shares(entry.name) and (self.settings.models or not entry.remote_host)
-        ]
-        self._shown = {(e.name, e.digest): await self._show(e) for e in entries}
+        entries = list(filter(self._offers, tags.models or ()))
+        self._shown = {(e.name, e.digest): s for e in entries if (s := await self._show(e))}
+        entries = [entry for entry in entries if (entry.name, entry.digest) in self._shown]
         self._learn_default_context()
         parallel = _number_in("OLLAMA_NUM_PARALLEL") or 1
         models = [
@@ -121,12 +118,27 @@ class Ollama(Engine):
         ]
         return Discovery(parallel, models)
 
+    def _offers(self, entry: asking.Tag) -> bool:
+        """A cloud model spends its owner's account, so it is shared only when asked for.
+
+        A registry can serve one under any name, so never under a name that a relay may pull.
+        """
+        globs = tuple(self.settings.allow_pull)
+        chosen = self.settings.models and names.refusal(entry.name, globs)
+        return self.shares(entry.name) and bool(chosen or not entry.remote_host)
+
     def _is_from(self, release: tuple[int, ...]) -> bool:
         return self._version is None or self._version >= release
 
-    async def _show(self, entry: asking.Tag) -> _Shown:
+    async def _show(self, entry: asking.Tag) -> _Shown | None:
+        """None for a cloud model that Ollama refuses, as it does with its cloud turned off."""
         shown = self._shown.get((entry.name, entry.digest))
-        shown = shown or await self.endpoint.ask("/api/show", _Shown, {"model": entry.name})
+        try:
+            shown = shown or await self.endpoint.ask("/api/show", _Shown, {"model": entry.name})
+        except KeyRefused:
+            if entry.remote_host:
+                return None
+            raise
         return shown or _Shown()
 
     async def _guess_default_context(self) -> int:

@@ -124,7 +124,7 @@ async def version(context: Context) -> Response:
 @routes.route("/api/<any(blobs):action>/<path:digest>", methods=["POST", "HEAD"])
 @audience("client")
 async def manage(context: Context, action: str, digest: str = "") -> NoReturn:
-    # `ollama run` pulls a model that it does not find, so this is the message that its user sees.
+    """`POST /api/pull` and `DELETE /api/delete` never come here: `placement.py` has them."""
     raise Failure(
         Kind.FORBIDDEN,
         f"`{action}` is not possible through a relay: models are managed on each worker's own "
