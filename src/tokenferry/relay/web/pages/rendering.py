@@ -1,5 +1,6 @@
 """Templates, and the ways in which they write numbers."""
 
+import time
 from typing import Final
 
 import jinja2
@@ -18,8 +19,28 @@ def compact(number: float) -> str:
 
 
 def span(seconds: float) -> str:
-    size, unit = next((each for each in _SPANS if seconds >= each[0]), (1, "s"))
+    """In the largest unit of which there are two, so that rounding loses little."""
+    size, unit = next((each for each in _SPANS if seconds >= 2 * each[0]), (1, "s"))
     return f"{max(seconds, 0) / size:.0f} {unit}"
+
+
+def duration(ms: int | None) -> str:
+    if ms is None:
+        return "\N{EN DASH}"
+    return f"{ms} ms" if ms < 1000 else f"{ms / 1000:.1f} s" if ms < 120_000 else span(ms / 1000)
+
+
+def moment(unix_time: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(unix_time))
+
+
+def size(count: int) -> str:
+    return f"{compact(count / 2**30)} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def sentence(message: str) -> str:
+    plain = message.replace("`", "")
+    return f"{plain[:1].upper()}{plain[1:]}."
 
 
 def counted(number: int, noun: str) -> str:
@@ -29,12 +50,14 @@ def counted(number: int, noun: str) -> str:
 _templates: Final = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__),
     autoescape=True,
+    extensions=["jinja2.ext.do"],
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.filters |= {"compact": compact, "span": span, "counted": counted, "listed": listed}
+_FILTERS: Final = compact, span, duration, moment, size, sentence, counted, listed
+_templates.filters |= {each.__name__: each for each in _FILTERS}
 
 
 def render(template: str, **values: object) -> str:
