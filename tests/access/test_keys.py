@@ -22,6 +22,7 @@ PUBLIC = {
     "GET /healthz",
     "GET /install/<name>",
     "GET /join/<secret>",
+    "GET /join/<secret>/offer",
     "GET /probe/socket",
     "GET /probe/stream",
     "GET /static/<name>",

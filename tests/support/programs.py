@@ -24,6 +24,7 @@ _CONDA = {
     "llama-server": ("llama.cpp", "==9222", "cpu*"),
     "whisper-server": ("whisper.cpp", "==1.8.3", "*"),
     "nginx": ("nginx", "1.31.*", "*"),
+    "pwsh": ("powershell", "7.*", "*"),
     "valkey-server": ("valkey-server", "9.*", "*"),
     "python3.11": ("python", "3.11.*", "*"),
     "python3.15": ("python", "3.15.*", "*_cp315"),

@@ -28,11 +28,12 @@ _MOST_NAMES: Final = 100_000
 
 
 def too_many_at_once(limit: int) -> Failure:
-    return Failure(Kind.RATE_LIMITED, f"your limit is {limit} requests at once", retry_after=1)
+    message = f"your limit is {limit} request{'s' * (limit > 1)} at once"
+    return Failure(Kind.RATE_LIMITED, message, retry_after=1)
 
 
 def too_many_a_minute(limit: int, seconds: int) -> Failure:
-    message = f"your limit is {limit} requests a minute"
+    message = f"your limit is {limit} request{'s' * (limit > 1)} a minute"
     return Failure(Kind.RATE_LIMITED, message, retry_after=seconds)
 
 

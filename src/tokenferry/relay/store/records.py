@@ -100,6 +100,8 @@ class Redemption(Record, kw_only=True):
 
     kind = "redemption"
     owner: str
+    #: A hash by which its guest is known, should they ask again.
+    receipt: str = ""
 
 
 class Ban(Record, kw_only=True):
@@ -115,6 +117,8 @@ class Claim(Record, kw_only=True):
 
     kind = "claim"
     created: float
+    #: An admin lets untrusted workers serve the model all the same.
+    waived: bool = False
 
 
 class Sighting(Record, kw_only=True):

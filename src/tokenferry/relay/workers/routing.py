@@ -196,6 +196,8 @@ class Router:
 
     def available(self, caller: Caller) -> str:
         names = [plain_name(listing.model.name) for listing in self.listings(caller)]
+        if not names and caller.terms.models:
+            return f"you may use only {', '.join(caller.terms.models)}, which no worker is sharing"
         if not names:
             return "no worker is sharing a model right now"
         more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
