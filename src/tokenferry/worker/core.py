@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Final
 
 import trio
+from msgspec import Struct
 
 from tokenferry import __version__
 from tokenferry.dialects.table import DIALECTS
@@ -38,6 +39,16 @@ _CLOSE_SECONDS: Final = 2.0
 _MOST_LINKS: Final = 4
 
 
+class Pause(Struct, frozen=True):
+    #: For the owner: why, or what will end it.
+    note: str
+    #: Running answers move to other workers, rather than being finished here.
+    at_once: bool = False
+
+
+BY_HAND: Final = Pause("`tokenferry resume` shares this machine again.")
+
+
 class Worker:
     def __init__(self, settings: WorkerSettings, stations: Sequence[EngineMonitor] = ()) -> None:
         """`stations` has a monitor for each engine. Without any, the settings say which."""
@@ -49,7 +60,7 @@ class Worker:
         self.relay = parse_url(settings.relay_url, "the relay's URL", RELAY_PORT)
         self._transport = RelayTransport(self.relay, settings.proxy, settings.ca)
         self.gpus: tuple[Gpu, ...] = ()
-        self.paused = False
+        self.pause: Pause | None = None
         self.stations = list(stations) or monitors_of(settings)
         self.poller = Poller()
         self.links: set[Link] = set()
@@ -66,6 +77,10 @@ class Worker:
     @property
     def busy(self) -> int:
         return sum(len(link.streams) for link in self.links)
+
+    @property
+    def paused(self) -> bool:
+        return self.pause is not None
 
     def offers(self) -> list[EngineOffer]:
         if self.paused or self._draining.is_set():
@@ -90,9 +105,12 @@ class Worker:
             self._switched()
 
     def set_paused(self, paused: bool) -> None:
-        """A paused worker keeps its link, finishes its answers, and then frees the GPU."""
-        if paused != self.paused:
-            self.paused = paused
+        self.set_pause(BY_HAND if paused else None)
+
+    def set_pause(self, pause: Pause | None) -> None:
+        """A paused worker keeps its link, is done with its answers, and then frees the GPU."""
+        if pause != self.pause:
+            self.pause = pause
             self.announce()
             self._switched()
 
@@ -149,29 +167,42 @@ class Worker:
         while True:
             while not self.paused:
                 await self._switched.wait()
-            if self.busy:
-                say(f"Pausing. Answers to finish first: {self.busy}.")
-            with trio.move_on_after(self.settings.drain_timeout):
-                while self.paused and self.busy:
-                    await self._switched.wait()
+            await self._end_answers()
             if self.paused:
-                for link in self.links:
-                    if link.streams:
-                        link.close()  # the relay moves its answers elsewhere
                 async with trio.open_nursery() as nursery:
                     for monitor in self.stations:
                         nursery.start_soon(monitor.pause)
-                say("Paused. `tokenferry resume` shares this machine again.")
-            while self.paused:
+            told = None
+            while self.pause:
+                if self.pause != told:
+                    told = self.pause
+                    say(f"Paused. {told.note}")
                 await self._switched.wait()
             for monitor in self.stations:
                 monitor.resume()
             say("Resumed.")
 
+    async def _end_answers(self) -> None:
+        """Returns early if the pause ends."""
+        if self.busy and self.pause and not self.pause.at_once:
+            say(f"Pausing. Answers to finish first: {self.busy}.")
+        with trio.move_on_after(self.settings.drain_timeout):
+            while self.busy and self.pause and not self.pause.at_once:
+                await self._switched.wait()
+        if self.busy and self.paused:
+            say(f"Pausing. Answers handed back to the relay: {self.busy}.")
+            for link in self.links:
+                if link.streams:
+                    link.close()
+            with trio.move_on_after(_CLOSE_SECONDS):  # an engine cannot unload a model in use
+                while self.busy:
+                    await self._switched.wait()
+
     async def _stay_linked(self, nursery: trio.Nursery) -> None:
         self.gpus = await find_gpus()
         for gpu in self.gpus:
-            say(f"GPU: {gpu.name}, {gpu.memory / 2**30:.0f} GiB.")
+            size = f", {gpu.memory / 2**30:.0f} GiB" if gpu.memory else ""
+            say(f"GPU: {gpu.name}{size}.")
         waits = delays(_FIRST_DELAY, _LONGEST_DELAY)
         while not self._draining.is_set():
             if len(self.links) >= _MOST_LINKS:

@@ -133,6 +133,20 @@ class SharingSettings(EngineSettings, kw_only=True):
     start_timeout: Annotated[
         float, about("Seconds for an engine that the worker runs to become ready.", gt=0)
     ] = 600
+    pause_file: PauseFile = _PAUSE_FILE
+    hours: Annotated[
+        str | list[str],
+        about("When to share, in local time, like 'mon-fri 18:00-08:00; weekends'."),
+    ] = ""
+    yield_gpu: Annotated[
+        bool, about("Pause while another program, such as a game, uses the GPU.")
+    ] = False
+    ignore_programs: Annotated[
+        list[str], about("Globs for the programs that --yield-gpu does not pause for.")
+    ] = []
+    resume_after: Annotated[
+        float, about("Seconds that the GPU must be free for --yield-gpu to resume.", ge=0)
+    ] = 60
 
     def local_ports(self) -> list[int]:
         return self.ports or [11434, 8080, 8000, 1234]
@@ -150,7 +164,6 @@ class WorkerSettings(SharingSettings, kw_only=True):
     ca: Annotated[str | None, about("A PEM file of more authorities to trust, for the link.")] = (
         None
     )
-    pause_file: PauseFile = _PAUSE_FILE
     quiet: Annotated[bool, about("Do not report the requests being served.")] = False
 
 

@@ -36,6 +36,12 @@ _HOSTED_GAP: Final = 15.0
 #: The last offer stands for this long while the model list is answered with 429 or 5xx.
 _BUSY_PATIENCE: Final = 900.0
 _LONGEST_BACKOFF: Final = 60.0
+#: By kind, the path and body that unload a model. These engines load it again when it is asked for.
+_UNLOADING: Final[dict[str, Callable[[str], tuple[str, object]]]] = {
+    "ollama": lambda name: ("/api/generate", {"model": name, "keep_alive": 0}),
+    "lmstudio": lambda name: ("/api/v1/models/unload", {"instance_id": name}),
+    "transformers": lambda name: ("/reset", {}),  # all of its models
+}
 
 
 class EngineMonitor:
@@ -182,7 +188,8 @@ class EngineMonitor:
         """The engine, for one job on one of the models that it offers, under the engine's name."""
         if (model := self._models.get(name)) is None or (engine := self._engine) is None:
             raise Failure(Kind.DECLINED, f"the worker no longer shares {plain_name(name)!r}")
-        self._used.add(model.name)
+        if engine.kind != "lmstudio" or not model.loaded:  # or its owner's settings would be lost
+            self._used.add(model.name)
         with self._counted(name):
             async with self._slots if slot else contextlib.nullcontext():
                 yield engine, model
@@ -198,11 +205,11 @@ class EngineMonitor:
 
     async def pause(self) -> None:
         """Give back the memory that this worker's requests claimed, where the engine allows it."""
-        if (engine := self._engine) is None or engine.kind != "ollama":
+        if (engine := self._engine) is None or (unload := _UNLOADING.get(engine.kind)) is None:
             return
         for name in sorted(self._used):
             try:
-                await engine.endpoint.call("/api/generate", {"model": name, "keep_alive": 0})
+                await engine.endpoint.call(*unload(name))
             except Unreachable as problem:
                 say(f"Could not unload {plain_name(name)}: {problem}.")
             self._used.discard(name)

@@ -35,8 +35,8 @@ async def find_gpus() -> tuple[Gpu, ...]:
 async def gpu_use() -> tuple[GpuUse, ...]:
     """One for each of `find_gpus`, in its order, even if a card has since stopped answering."""
     cards = await read_cards() if _found else []
-    use = {(card.vendor, card.place): GpuUse(card.memory_used, card.load) for card in cards}
-    return tuple(use.get((card.vendor, card.place), GpuUse()) for card in _found)
+    use = {card.id: GpuUse(card.memory_used, card.load) for card in cards}
+    return tuple(use.get(card.id, GpuUse()) for card in _found)
 
 
 async def read_cards() -> list[Card]:

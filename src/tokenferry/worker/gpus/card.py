@@ -28,6 +28,10 @@ class Card(Struct, frozen=True):
     load: int | None = None
     processes: tuple[ProcessUse, ...] = ()
 
+    @property
+    def id(self) -> tuple[str, str]:
+        return self.vendor, self.place
+
 
 def or_none(question: Callable[[], T]) -> T | None:
     """Drivers fail in ways that no library lists: NVIDIA's 555 under WSL2 gives a name that is
