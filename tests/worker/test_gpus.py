@@ -1,6 +1,10 @@
 """What drivers say of their cards, and what the worker makes of it."""
 
+import runpy
+import sys
 import threading
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pynvml
 import pytest
@@ -115,3 +119,31 @@ def test_an_apple_chip():
     assert apple.parse(listing, 64 * GIB) == [expected]
     assert apple.parse(listing[:40], GIB) == [Card("Apple", "0", memory=GIB)]
     assert apple.parse(listing.replace("AGXAcceleratorG14X", "IntelAccelerator"), GIB) == []
+
+
+def test_amd_cards_on_windows(monkeypatch):
+    size, radeon = (
+        "HardwareInformation.qwMemorySize",
+        {"MatchingDeviceId": r"PCI\VEN_1002&DEV_744C"},
+    )
+    drivers = {
+        "0000": radeon | {"DriverDesc": "AMD Radeon RX 7900 XTX", size: 24 * GIB},
+        "0001": radeon | {"DriverDesc": "Radeon RX 580", size: (8 * GIB).to_bytes(8, "little")},
+        "0002": {"MatchingDeviceId": r"pci\ven_10de&dev_2684", "DriverDesc": "NVIDIA RTX 4090"},
+        "Properties": {},
+    }
+    registry = SimpleNamespace(
+        HKEY_LOCAL_MACHINE=0,
+        OpenKey=lambda _, path: nullcontext(drivers.get(path.rpartition("\\")[2], drivers)),
+        QueryInfoKey=lambda key: (len(key), 0, 0),
+        EnumKey=lambda key, index: list(key)[index],
+        QueryValueEx=lambda key, name: (key[name], 0),
+    )
+    with monkeypatch.context() as windows:
+        windows.setitem(sys.modules, "winreg", registry)
+        windows.setattr(sys, "platform", "win32")
+        cards = runpy.run_path(amd.__file__)["cards"]()
+    assert cards == [
+        Card("AMD", "0000", "AMD Radeon RX 7900 XTX", 24 * GIB),
+        Card("AMD", "0001", "Radeon RX 580", 8 * GIB),
+    ]

@@ -17,6 +17,7 @@ from tests.support.wires import End, Say
 from tests.worker.driver import GIB, Driver
 from tests.worker.kit import answer, offered, toy
 from tokenferry.worker import owner
+from tokenferry.worker.engines import monitor
 from tokenferry.worker.guest import contention, watch
 from tokenferry.worker.guest.contention import Program, Role
 from tokenferry.worker.guest.programs import identify
@@ -88,7 +89,10 @@ async def test_programs_are_told_apart(program):
 async def test_a_game_moves_an_answer_at_once(stack, guest, program, screen, monkeypatch, tmp_path):
     driver, relay = Driver(monkeypatch, {}), await stack.relay()
     driver.processes[os.getpid()] = (20 * GIB, 100)
-    engine = await stack.engine("ollama", script=[Say("Hello"), Hold(), End()])
+    endless = [Say("Hello"), Hold(), End()]
+    engine = await stack.engine(
+        "ollama", script=lambda call: endless if "messages" in call.body else [End()]
+    )
     await guest(relay, engine, yield_gpu=True, resume_after=0, prefill="yes", drain_timeout=999)
     async with relay.http.stream("POST", "/v1/chat/completions", json=chat_body(stream=True)) as r:
         await until(lambda: relay.tokens)
@@ -99,6 +103,8 @@ async def test_a_game_moves_an_answer_at_once(stack, guest, program, screen, mon
     assert (text_of(text), '"error"' in text) == ("Hello again", False)
     await screen.shows("Paused. The GPU is in use by game.exe.")
     await until(lambda: engine.calls[0].hung_up)
+    assert engine.calls[-1].body["keep_alive"] == 0
+    assert "No link" not in screen.text
 
     (tmp_path / "paused").touch()
     await screen.shows("Paused. `tokenferry resume`")
@@ -173,3 +179,24 @@ def test_unclear_hours_stop_the_command():
     done = run("worker", "127.0.0.1:1", "--hours", "9-5")
     assert done.returncode == 1
     assert "'9-5' can be read in two ways" in done.stderr and "Traceback" not in done.stderr
+
+
+async def test_pausing_unloads_only_what_lm_studio_loaded_for_the_relay(stack, screen):
+    relay = await stack.relay()
+    engine = await stack.engine("lmstudio-0.4", ["owners", "ours", "unused"], loaded=["owners"])
+    worker = await stack.worker(relay, engine)
+    assert answer(await relay.chat("owners")) and answer(await relay.chat("ours"))
+    worker.core.set_paused(True)
+    await screen.shows("Paused.")
+    unloads = [asked.body for asked in engine.questions if asked.path == "/api/v1/models/unload"]
+    assert unloads == [{"instance_id": "ours"}]
+
+
+async def test_pausing_resets_transformers(stack, screen, monkeypatch):
+    monkeypatch.setattr(monitor, "_LET_GO_SECONDS", 0)
+    relay, engine = await stack.relay(), await stack.engine()
+    worker = await stack.worker(relay, engine, kind="transformers")
+    assert answer(await relay.chat())
+    worker.core.set_paused(True)
+    await screen.shows("Paused.")
+    assert [asked.method for asked in engine.questions if asked.path == "/reset"] == ["POST"]

@@ -193,6 +193,7 @@ class Worker:
             say(f"Pausing. Answers handed back to the relay: {self.busy}.")
             for link in self.links:
                 if link.streams:
+                    link.leaving.set()  # so another is dialled, with no word of a failure
                     link.close()
             with trio.move_on_after(_CLOSE_SECONDS):  # an engine cannot unload a model in use
                 while self.busy:

@@ -42,6 +42,9 @@ _UNLOADING: Final[dict[str, Callable[[str], tuple[str, object]]]] = {
     "lmstudio": lambda name: ("/api/v1/models/unload", {"instance_id": name}),
     "transformers": lambda name: ("/reset", {}),  # all of its models
 }
+#: `transformers serve` 5.17 holds a model until a cancelled answer's last step is over. If it is
+#: reset before that, it forgets the model but keeps its GPU memory.
+_LET_GO_SECONDS: Final = 2.0
 
 
 class EngineMonitor:
@@ -207,6 +210,8 @@ class EngineMonitor:
         """Give back the memory that this worker's requests claimed, where the engine allows it."""
         if (engine := self._engine) is None or (unload := _UNLOADING.get(engine.kind)) is None:
             return
+        if engine.kind == "transformers" and self._used:
+            await trio.sleep(_LET_GO_SECONDS)
         for name in sorted(self._used):
             try:
                 await engine.endpoint.call(*unload(name))

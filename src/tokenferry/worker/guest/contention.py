@@ -18,9 +18,9 @@ from tokenferry.worker.gpus.card import Card
 #: A program wants the GPU from this load, in percent, or from this much of its memory.
 _LOAD: Final = 20
 _MEMORY: Final = 2 * 2**30
-#: For a browser, and for load that has no name. An idle GPU slows its clock, so that even a video
-#: can take a third of it.
-_HEAVY_LOAD: Final = 50
+#: For a browser, and for load that has no name. It is higher because an idle GPU slows its clock,
+#: so that even a video shows as a fair share of it.
+_HEAVY_LOAD: Final = 40
 #: A window that opens is a shorter burst than this.
 _START_SECONDS: Final = 3.0
 #: A driver goes on reporting an engine's load for a moment after its last answer.

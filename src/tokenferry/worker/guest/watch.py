@@ -42,7 +42,7 @@ class GpuWatch:
             await monitor.looked.wait()
         if all(card.load is None and not card.processes for card in await read_cards()):
             say("No GPU here reports its load, so this worker cannot pause for other programs.")
-        served = working_readings = 0
+        served = blind_readings = 0
         while True:
             cards = await read_cards()
             for monitor in self._monitors:
@@ -50,17 +50,18 @@ class GpuWatch:
                     self._outside[monitor] = monitor.offer.kind
             await self._name_programs(cards)
             before, served = served, sum(monitor.served.total() for monitor in self._monitors)
-            working = served != before or any(map(_is_working, self._monitors))
+            answering = served != before or any(each.running.total() for each in self._monitors)
+            starting = any(map(_is_starting, self._monitors))
             self.contention.observe(
                 trio.current_time(),
                 cards,
                 self._programs,
-                working=working,
+                working=answering or starting,
                 runs_all_engines=all(isinstance(each, Supervisor) for each in self._monitors),
             )
-            if served != before or any(monitor.running.total() for monitor in self._monitors):
-                working_readings += 1
-                if working_readings == _READINGS_TO_SHOW and not self.contention.has_seen_engine:
+            if answering and not (starting or self.contention.has_seen_engine):
+                blind_readings += 1
+                if blind_readings == _READINGS_TO_SHOW:
                     say(
                         "This worker cannot see its engine among the GPU's programs, so it may"
                         " notice a game only between answers."
@@ -82,7 +83,6 @@ class GpuWatch:
             )
 
 
-def _is_working(monitor: EngineMonitor) -> bool:
-    """An engine uses the GPU to start, too."""
-    starting = isinstance(monitor, Supervisor) and monitor.child and monitor.offer
-    return bool(monitor.running.total() or (starting and not starting.models[0].loaded))
+def _is_starting(monitor: EngineMonitor) -> bool:
+    offer = monitor.offer if isinstance(monitor, Supervisor) and monitor.child else None
+    return bool(offer and not offer.models[0].loaded)
