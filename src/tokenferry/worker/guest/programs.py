@@ -35,7 +35,7 @@ _ENGINES: Final = {
 def identify(
     pids: Iterable[int], *, ports: Collection[int], kinds: Iterable[str], ignored: Collection[str]
 ) -> dict[int, Program]:
-    """Blocks. Leaves out a process that has ended, or that a container hides.
+    """Blocks. Leaves out a process that has ended, or that the system or a container hides.
 
     A process is an engine's if it, or one that it descends from, is this worker, listens on one
     of `ports`, or has the name of an engine of one of `kinds`.
@@ -53,7 +53,8 @@ def identify(
                 role = Role.IGNORED
             else:
                 role = Role.BROWSER if _among(name, _BROWSERS) else Role.OTHER
-            programs[pid] = Program(name or f"process {pid}", role)
+            if name or role is Role.ENGINE:
+                programs[pid] = Program(name, role)
     return programs
 
 
