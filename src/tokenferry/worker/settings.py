@@ -147,6 +147,20 @@ class SharingSettings(EngineSettings, kw_only=True):
     pull_file: Annotated[
         str, about("Where the worker remembers which models it pulled.", min_length=1)
     ] = _PULL_FILE
+    pause_file: PauseFile = _PAUSE_FILE
+    hours: Annotated[
+        str | list[str],
+        about("When to share, in local time, like 'mon-fri 18:00-08:00; weekends'."),
+    ] = ""
+    yield_gpu: Annotated[
+        bool, about("Pause while another program, such as a game, uses the GPU.")
+    ] = False
+    ignore_programs: Annotated[
+        list[str], about("Globs for the programs that --yield-gpu does not pause for.")
+    ] = []
+    resume_after: Annotated[
+        float, about("Seconds that the GPU must be free for --yield-gpu to resume.", ge=0)
+    ] = 60
 
     def local_ports(self) -> list[int]:
         return self.ports or [11434, 8080, 8000, 1234]
@@ -164,7 +178,6 @@ class WorkerSettings(SharingSettings, kw_only=True):
     ca: Annotated[str | None, about("A PEM file of more authorities to trust, for the link.")] = (
         None
     )
-    pause_file: PauseFile = _PAUSE_FILE
     quiet: Annotated[bool, about("Do not report the requests being served.")] = False
 
 
