@@ -7,8 +7,6 @@ from contextlib import ExitStack
 import pytest
 import trustme
 from playwright.sync_api import expect
-from tests.placement.kit import Lab
-from tests.placement.registry import running_registry
 
 from tests.pages.kit import (
     MARKUP,
@@ -22,6 +20,8 @@ from tests.pages.kit import (
     say,
     show,
 )
+from tests.placement.kit import Lab
+from tests.placement.registry import running_registry
 from tests.support.engine import Hold, InBand
 from tests.support.keys import bearer
 from tests.support.processes import run, started

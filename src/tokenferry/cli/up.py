@@ -26,6 +26,7 @@ from tokenferry.runtime.settings import UsageError, about
 from tokenferry.turn.models import Name, plain_name
 from tokenferry.worker.core import Worker
 from tokenferry.worker.engines.monitor import EngineMonitor
+from tokenferry.worker.owner import Pauses
 from tokenferry.worker.processes.group import Group
 from tokenferry.worker.processes.launch import Launch, runner_command
 from tokenferry.worker.processes.supervisor import Supervisor
@@ -90,6 +91,7 @@ async def _work(
     monitors = [] if model else await _running_engines(sharing)
     runner = None if monitors else _runner(model or DEFAULT_MODEL, sharing)
     worker = Worker(sharing, [runner] if runner else monitors)
+    pauses = Pauses(worker)
 
     async def invite_when_ready() -> None:
         if runner:
@@ -100,6 +102,7 @@ async def _work(
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(worker.run)
+        nursery.start_soon(pauses.follow)
         nursery.start_soon(invite_when_ready)
         await server.stopping.wait()
         worker.drain()  # or it would dial the departing relay again

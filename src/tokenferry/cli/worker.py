@@ -11,7 +11,7 @@ from tokenferry.runtime import logs
 from tokenferry.runtime.process import collect_garbage, raise_file_limit, watch_signals
 from tokenferry.runtime.settings import UsageError
 from tokenferry.worker.core import Worker
-from tokenferry.worker.owner import follow_pause_file, is_paused, report_activity
+from tokenferry.worker.owner import Pauses, report_activity
 from tokenferry.worker.settings import PauseSettings, WorkerSettings
 
 
@@ -25,12 +25,12 @@ def worker(settings: WorkerSettings) -> None:
 
 async def _run(settings: WorkerSettings) -> None:
     worker = Worker(settings)
-    worker.set_paused(is_paused(settings.pause_file))
+    pauses = Pauses(worker)
     async with trio.open_nursery() as nursery:
         await nursery.start(watch_signals, worker.drain, worker.hurry)
         nursery.start_soon(_drain_on_hangup, worker)
         nursery.start_soon(collect_garbage, lambda: worker.busy)
-        nursery.start_soon(follow_pause_file, worker)
+        nursery.start_soon(pauses.follow)
         if not settings.quiet:
             nursery.start_soon(report_activity, worker)
         await worker.run()

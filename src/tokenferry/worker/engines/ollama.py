@@ -25,7 +25,7 @@ from tokenferry.turn.models import Model
 from tokenferry.turn.request import File, Json, Message, Request
 from tokenferry.worker.engines.base import PROBE_SECONDS, Discovery, Engine, word
 from tokenferry.worker.engines.endpoint import Endpoint, KeyRefused
-from tokenferry.worker.gpus import find_gpus
+from tokenferry.worker.gpus import read_cards
 from tokenferry.worker.settings import EngineSettings
 
 #: The default context, by the GiB of GPU memory from which it applies.
@@ -143,8 +143,9 @@ class Ollama(Engine):
 
     async def _guess_default_context(self) -> int:
         beside = is_loopback(self.endpoint.address.host)
-        gpus = await find_gpus() if beside and self._is_from(_CONTEXT_FOLLOWS_MEMORY_FROM) else ()
-        memory = sum(gpu.memory for gpu in gpus) / 2**30
+        gpus = await read_cards() if beside and self._is_from(_CONTEXT_FOLLOWS_MEMORY_FROM) else ()
+        # Ollama may count only part of another maker's card, and a low guess is the safe one.
+        memory = sum(gpu.memory or 0 for gpu in gpus if gpu.vendor == "NVIDIA") / 2**30
         by_memory = next(size for least, size in _DEFAULT_CONTEXTS.items() if memory >= least)
         return _number_in("OLLAMA_CONTEXT_LENGTH") or by_memory
 
