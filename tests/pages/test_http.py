@@ -13,7 +13,7 @@ from tokenferry.relay.web.pages.charts import charts
 from tokenferry.relay.web.pages.files import installable
 from tokenferry.relay.web.pages.markdown import to_html
 from tokenferry.relay.web.pages.rendering import compact, span
-from tokenferry.relay.web.pages.tables import Query
+from tokenferry.relay.web.pages.tables import TableQuery
 
 HTML = {"accept": "text/html,*/*;q=0.8"}
 
@@ -123,7 +123,7 @@ def test_spans_lose_little_in_rounding():
     ("page", "first"), [("", 0), ("2", 25), ("0", 0), ("-1", 0), ("x", 0), ("9" * 5000, 50)]
 )
 def test_any_page_number_gives_a_page(page, first):
-    table = Query("keys", {"keys": page}).table("keys", range(60), str)
+    table = TableQuery("keys", {"keys": page}).table("keys", range(60), str)
     assert table.rows == list(range(first, min(first + 25, 60)))
 
 

@@ -20,7 +20,7 @@ class Table(NamedTuple, Generic[T]):
     next: str | None
 
 
-class Query:
+class TableQuery:
     """`q` searches every table of a view. A table's own name gives its page."""
 
     def __init__(self, view: str, arguments: Mapping[str, str]) -> None:

@@ -18,7 +18,7 @@ from tokenferry.relay.store.records import Ban, Claim, Key
 from tokenferry.relay.store.usage import NOT_FAILED, UNITS, RowFilter
 from tokenferry.relay.usage.report import GROUPS, ids_of, open_report
 from tokenferry.relay.web.pages.charts import charts
-from tokenferry.relay.web.pages.tables import ROWS_A_PAGE, Query, Table
+from tokenferry.relay.web.pages.tables import ROWS_A_PAGE, TableQuery, Table
 from tokenferry.relay.web.routes.context import Context
 from tokenferry.turn.failure import Failure, Kind
 from tokenferry.turn.models import model_key, plain_name
@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 
 class Views:
-    def __init__(self, context: Context, query: Query) -> None:
+    def __init__(self, context: Context, query: TableQuery) -> None:
         self.problems = context.relay.problems()
         self._relay = context.relay
         self._me = context.caller.id

@@ -12,7 +12,7 @@ from tokenferry.dialects.ollama.catalog import GREETING
 from tokenferry.dialects.wire import shaped
 from tokenferry.relay.web.pages import files, home, markdown
 from tokenferry.relay.web.pages.rendering import render
-from tokenferry.relay.web.pages.tables import Query
+from tokenferry.relay.web.pages.tables import TableQuery
 from tokenferry.relay.web.routes.admin_views import POLLED, VIEWS, Views
 from tokenferry.relay.web.routes.context import Context, audience, json_response, scope_of
 from tokenferry.runtime.bodies import in_thread
@@ -134,7 +134,7 @@ async def admin_fragment(context: Context) -> Response:
     name = context.incoming.args.get("view", "")
     if name and name not in VIEWS:
         raise invalid("view", f"must be one of {', '.join(VIEWS)}")
-    query = Query(name, context.incoming.args)
+    query = TableQuery(name, context.incoming.args)
     views, names = Views(context, query), [name] if name else POLLED
     values: Json = {"public_url": context.relay.settings.public_url, "still": False}
     for each in names:
