@@ -16,8 +16,14 @@ def _tree(pid: int) -> list[psutil.Process]:
     return [root, *root.children(recursive=True)]
 
 
+def _clock_of(pid: int) -> int:
+    """What clock_getcpuclockid(3) returns on Linux."""
+    return ~pid << 3 | 2
+
+
 def cpu_seconds(pid: int) -> float:
-    return sum(sum(process.cpu_times()[:4]) for process in _tree(pid))
+    """From each process's own clock, which is finer than the ticks that /proc gives."""
+    return sum(time.clock_gettime(_clock_of(process.pid)) for process in _tree(pid))
 
 
 def memory(pid: int) -> float:

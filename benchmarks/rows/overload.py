@@ -29,8 +29,8 @@ def _goodput(client: Client, since: int, until: int) -> float:
     return done * 1e6 / (until - since)
 
 
-async def requests_a_second(client: Client, request: Request, seconds: float) -> float:
-    """From as many patient clients as keep it busy without a queue."""
+async def _peak(client: Client, request: Request, seconds: float) -> float:
+    """Requests a second, from as many patient clients as keep it busy without a queue."""
     deadline = time.monotonic() + seconds
 
     async def repeat() -> float:
@@ -52,7 +52,7 @@ async def _overload(rig: Rig, request_of: tuple[int, str], options: Options) -> 
     client = await rig.warm_client()
     client.record_until = 0
     request = client.request(*request_of)
-    peak = await requests_a_second(client, request, options.size(2, 1))
+    peak = await _peak(client, request, options.size(2, 1))
     client.reset()
     links, tasks = _links(rig), []
     # Long enough for a heartbeat's deadline to pass.

@@ -1,21 +1,27 @@
 """What a proxy adds to a request's duration, and how many small ones it can carry."""
 
+import asyncio
 import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
 
 from benchmarks.client import Client, Request
 from benchmarks.engine import cue
 from benchmarks.meter import Stopwatch, quantiles
 from benchmarks.ours import OLD, longest_pause
-from benchmarks.rows.overload import requests_a_second
+from benchmarks.rig import Rig
 from benchmarks.rows.row import (
     NONE_FAILS,
     SHORT_PAUSES,
     US,
+    Figures,
     Lines,
     Options,
     Row,
     Target,
     contender,
+    divide,
     losses,
     ratio,
 )
@@ -42,43 +48,71 @@ def agent_request(client: Client, tokens: int = 1, rate: float = 0) -> Request:
     return client.request(tokens, messages=messages, tools=tools)
 
 
-async def _measure(options: Options) -> Lines:
-    direct: dict[str, float] = {}
-    for name in options.contenders("nginx", "vllm-router", "litellm", OLD):
-        with contender(name) as rig:
-            client = await rig.warm_client()
-            requests = client.request(1, cue(0)), agent_request(client)
-            for kind, request in zip(_KINDS, requests, strict=True):
+class _Trial:
+    """One contender's share of the turns."""
+
+    def __init__(self, rig: Rig, client: Client, request: Request) -> None:
+        self.rig, self.client, self.request = rig, client, request
+        self.seconds = 0.0
+        self.cpu = Counter[str]()
+        client.reset()
+        client.record_until = 0
+
+    async def take_turn(self, clients: int, seconds: float) -> None:
+        async def repeat() -> None:
+            while time.monotonic() < deadline:
+                await self.client.call(self.request, 5)
+
+        with Stopwatch(self.rig.parts) as watch:
+            deadline = time.monotonic() + seconds
+            await asyncio.gather(*(repeat() for _ in range(clients)))
+        self.seconds += watch.seconds
+        self.cpu.update(watch.cpu)
+
+    def figures(self) -> Figures:
+        replies = [reply for reply in self.client.replies if reply.outcome == "ok"]
+        median, p99 = quantiles(((r.ended - r.began) / 1000 for r in replies), 0.5, 0.99)
+        return {
+            "p50 ms": median,
+            "p99 ms": p99,
+            "requests/s": len(replies) / self.seconds,
+            **{f"{part} CPU ms": divide(cpu * 1000, len(replies)) for part, cpu in self.cpu.items()},
+            **longest_pause(self.rig),
+            **losses(self.client),
+        }
+
+
+async def _in_turns(
+    names: list[str], kinds: tuple[str, ...], clients: int, turns: int, seconds: float
+) -> AsyncIterator[tuple[str, dict[str, Figures]]]:
+    """A shared machine's speed drifts within seconds, so the contenders take short turns."""
+    with ExitStack() as stack:
+        rigs = {name: stack.enter_context(contender(name)) for name in names}
+        for kind in kinds:
+            trials = {}
+            for name, rig in rigs.items():
+                client = await rig.warm_client()
+                request = client.request(1, cue(0)) if kind == "small" else agent_request(client)
                 await client.call(request)
-                client.reset()
-                deadline = time.monotonic() + options.size(3, 0.4)
-                with Stopwatch(rig.parts) as watch:
-                    while time.monotonic() < deadline or len(client.replies) < 10:
-                        await client.call(request, 5)
-                took = ((r.ended - r.began) / 1000 for r in client.replies if r.outcome == "ok")
-                median, p99 = quantiles(took, 0.5, 0.99)
-                count = len(client.replies)
-                figures = {
-                    "added ms": median - direct.setdefault(kind, median),
-                    "p50 ms": median,
-                    "p99 ms": p99,
-                    **{f"{part} CPU ms": cpu * 1000 / count for part, cpu in watch.cpu.items()},
-                    "requests": count,
-                }
-                yield f"{kind}: {name}", figures | longest_pause(rig) | losses(client)
+                trials[name] = _Trial(rig, client, request)
+            for trial in [*trials.values()] * turns:
+                await trial.take_turn(clients, seconds)
+            yield kind, {name: trial.figures() for name, trial in trials.items()}
+
+
+async def _measure(options: Options) -> Lines:
+    names = options.contenders("nginx", "vllm-router", "litellm", OLD)
+    async for kind, by_name in _in_turns(names, _KINDS, 1, options.size(10, 2), 0.25):
+        for name, figures in by_name.items():
+            added = figures["p50 ms"] - by_name["direct"]["p50 ms"]
+            yield f"{kind}: {name}", {"added ms": added} | figures
 
 
 async def _crowd(options: Options) -> Lines:
-    for name in options.contenders("vllm-router", OLD):
-        with contender(name) as rig:
-            client = await rig.warm_client()
-            client.record_until = 0
-            with Stopwatch(rig.parts) as watch:
-                rate = await requests_a_second(
-                    client, client.request(1, cue(0)), options.size(4, 1)
-                )
-            figures = {"requests/s": rate, "cores busy": watch.cores_busy} | longest_pause(rig)
-            yield name, figures | losses(client)
+    names = options.contenders("vllm-router", OLD)[1:]
+    async for _, by_name in _in_turns(names, ("small",), 32, options.size(5, 1), 1):
+        for line in by_name.items():
+            yield line
 
 
 def _added(kind: str, other: str, limit: float) -> Target:
