@@ -55,7 +55,9 @@ def test_the_fast_run_covers_every_package(pytestconfig):
 
 def test_ci_installs_every_debian_package():
     [pairs] = re.findall(r"(?s)for pair in (.*?); do", (ROOT / ".ci" / "run").read_text())
-    assert set(pairs.split()) - {"\\"} == {f"{program}:{name}" for name, program in PACKAGES.items()}
+    assert set(pairs.split()) - {"\\"} == {
+        f"{program}:{name}" for name, program in PACKAGES.items()
+    }
 
 
 def test_a_missing_debian_package_is_named(monkeypatch, tmp_path):

@@ -76,7 +76,9 @@ class _Trial:
             "p50 ms": median,
             "p99 ms": p99,
             "requests/s": len(replies) / self.seconds,
-            **{f"{part} CPU ms": divide(cpu * 1000, len(replies)) for part, cpu in self.cpu.items()},
+            **{
+                f"{part} CPU ms": divide(cpu * 1000, len(replies)) for part, cpu in self.cpu.items()
+            },
             **longest_pause(self.rig),
             **losses(self.client),
         }

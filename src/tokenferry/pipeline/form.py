@@ -94,6 +94,8 @@ def whole_reply(request: Request) -> str:
 
 def reshape(body: Json, request: Request, form: Form) -> None:
     """Make the form's changes to a body for one of OpenAI's or Anthropic's routes."""
+    if not form:
+        return
     for field, other in OTHER_NAMES.items():
         if field in body and respell(field) in form:
             body.setdefault(other, body.pop(field))

@@ -16,6 +16,7 @@ from tokenferry.runtime.wakeup import Wakeup
 # only the sockets' buffers what a worker has.
 _RELAYS_REPLAY: Final = 2 * 2**20
 _WORKERS_REPLAY: Final = 32 * 2**20
+_LARGE_MESSAGE: Final = 2**15
 
 
 class LinkEnd:
@@ -45,6 +46,8 @@ class LinkEnd:
                 self.liveness.unspoken = 0
                 self.replay.keep(message)
                 await send(message)
+                if len(message) > _LARGE_MESSAGE:  # a socket that keeps up never makes this wait
+                    await trio.lowlevel.checkpoint()
             if self._finishing:
                 return
             await self._wakeup.wait()

@@ -24,9 +24,8 @@ from tokenferry.turn.request import Json, Request
 _NOT_NATIVE: Final = ("usage", "error", "choices")
 
 
-def _usage(done: Done) -> Json:
-    usage = done.usage or Usage()
-    native = section(extra_fields(done.extra), "usage")
+def _usage(done: Done, extra: Json) -> Json:
+    usage, native = done.usage or Usage(), section(extra, "usage")
     return native | {
         "prompt_tokens": usage.input,
         "completion_tokens": usage.output,
@@ -38,13 +37,13 @@ def _usage(done: Done) -> Json:
     }
 
 
-def _native(done: Done) -> Json:
-    return {k: v for k, v in extra_fields(done.extra).items() if k not in _NOT_NATIVE}
+def _native(extra: Json) -> Json:
+    return {k: v for k, v in extra.items() if k not in _NOT_NATIVE}
 
 
-def _labels(done: Done, index: int) -> Json:
+def _labels(extra: Json, index: int) -> Json:
     """The engine's own fields of one choice, which may include its finish reason."""
-    labels = section(section(extra_fields(done.extra), "choices"), str(index))
+    labels = section(section(extra, "choices"), str(index))
     reason = labels.pop("finish_reason", None)
     return labels | ({"finish_reason": reason} if reason and isinstance(reason, str) else {})
 
@@ -115,21 +114,21 @@ class _ChoicesWriter(StreamWriter):
         return [*reasons, *["stop"] * (choices - len(reasons))]
 
     def _finish(self, done: Done) -> bytes:
-        out = []
+        out, native = [], _native(last := extra_fields(done.extra))
         for self.index, reason in enumerate(self._reasons(done, max(self.begun) + 1)):  # noqa: B020
-            labels = _labels(done, self.index)
+            labels = _labels(last, self.index)
             own = labels.get("finish_reason", reason)
-            out.append(self.chunk(labels | self._piece(None), own, _native(done)))
+            out.append(self.chunk(labels | self._piece(None), own, native))
         if self.options.get("usage"):
             envelope = self._envelope(self.chunk_object, [])
-            out.append(sse(_native(done) | envelope | {"usage": _usage(done)}))
+            out.append(sse(native | envelope | {"usage": _usage(done, last)}))
         return b"".join(out) + b"data: [DONE]\n\n"
 
     def fail(self, failure: Failure) -> bytes:
         return sse(error_body(failure))
 
     def whole(self, reply: Reply) -> Json:
-        choices, native = [], _native(reply.done)
+        choices, native = [], _native(last := extra_fields(reply.done.extra))
         for index, reason in enumerate(self._reasons(reply.done, len(reply.choices))):
             blocks = reply.choices[index] if index < len(reply.choices) else []
             extra = all_extras(blocks)
@@ -138,10 +137,14 @@ class _ChoicesWriter(StreamWriter):
                 {"logprobs": None}
                 | section(extra, "choice")
                 | {"finish_reason": reason}
-                | _labels(reply.done, index)
+                | _labels(last, index)
                 | {"index": index, **self._answer(blocks, extra)}
             )
-        return native | self._envelope(self.whole_object, choices) | {"usage": _usage(reply.done)}
+        return (
+            native
+            | self._envelope(self.whole_object, choices)
+            | {"usage": _usage(reply.done, last)}
+        )
 
 
 class CompletionWriter(_ChoicesWriter):

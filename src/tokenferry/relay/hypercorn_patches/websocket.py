@@ -8,7 +8,8 @@ from hypercorn.protocol.ws_stream import WSStream
 from quart import Response
 from quart_trio.asgi import TrioASGIWebsocketConnection
 
-from tokenferry.relay.hypercorn_patches.connection import SCOPE_KEY, current_connection
+from tokenferry.relay.hypercorn_patches.connection import SCOPE_KEY, current_connection, is_open
+from tokenferry.relay.hypercorn_patches.plain_frames import binary_frame
 from tokenferry.relay.hypercorn_patches.plain_heads import encoded
 
 #: One read may hold thousands of messages. After so many, other tasks get a turn.
@@ -51,6 +52,10 @@ class SocketExchange(TrioASGIWebsocketConnection):
     async def __call__(self, receive: Any, send: Any) -> None:
         self._receive, self._send = receive, send
         self.connection = current_connection.get()
+        stream = getattr(send, "__self__", None)
+        #: hypercorn's own, unless middleware stands between or the socket is shared.
+        untouched = type(stream) is WSStream and self.scope["http_version"] == "1.1"
+        self._stream: WSStream | None = stream if untouched else None
         self.scope[SCOPE_KEY] = self
         try:
             response = await self.app.handle_websocket(self._create_websocket_from_scope(send))
@@ -86,8 +91,8 @@ class SocketExchange(TrioASGIWebsocketConnection):
 
         While this task is waiting, the connection's reader calls it without waking this one.
         """
-        stream, queue = (getattr(each, "__self__", None) for each in (self._send, self._receive))
-        if type(stream) is WSStream and isinstance(queue, trio.MemoryReceiveChannel):
+        stream, queue = self._stream, getattr(self._receive, "__self__", None)
+        if stream and isinstance(queue, trio.MemoryReceiveChannel):
             enqueue = stream.app_put
             stream.app_put = _BeforeQueue(take, queue, enqueue).put
             try:
@@ -102,6 +107,9 @@ class SocketExchange(TrioASGIWebsocketConnection):
             take(message)
 
     async def send(self, data: bytes | str) -> None:
+        if type(data) is bytes and (stream := self._stream) and is_open(stream):
+            await self.connection.send(binary_frame(data))
+            return
         kind = "text" if isinstance(data, str) else "bytes"
         await self._send({"type": "websocket.send", kind: data})
 

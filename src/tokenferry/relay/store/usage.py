@@ -1,5 +1,6 @@
 """Usage as it is stored. Never a request's text."""
 
+import functools
 import secrets
 import time
 from collections import Counter
@@ -19,7 +20,12 @@ UNITS: Final = tuple(unit.value for unit in Unit)
 
 
 def day_of(unix_time: float) -> str:
-    return time.strftime("%Y-%m-%d", time.gmtime(unix_time))
+    return _day_named(int(unix_time // 86400))
+
+
+@functools.lru_cache(4)
+def _day_named(number: int) -> str:
+    return time.strftime("%Y-%m-%d", time.gmtime(number * 86400))
 
 
 def speed(tokens: int, first_ms: int | None, last_ms: int) -> float | None:

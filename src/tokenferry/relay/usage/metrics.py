@@ -33,6 +33,7 @@ class Metrics:
     def __init__(self) -> None:
         self._registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
+        self.before_reading: Callable[[], None] = lambda: None
         self._models = FirstNames(_MOST_MODELS)
         counter = functools.partial(Counter, registry=registry)
         labels = "dialect", "outcome"
@@ -74,4 +75,5 @@ class Metrics:
             self._first.observe(row.first_token_ms / 1000)
 
     def text(self) -> bytes:
+        self.before_reading()
         return prometheus.generate_latest(self._registry)

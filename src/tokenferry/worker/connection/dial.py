@@ -1,8 +1,8 @@
 """Opening a WebSocket to the relay. This is the only module that knows trio-websocket."""
 
 import contextlib
-from collections.abc import AsyncIterator
-from typing import Final
+from collections.abc import AsyncIterator, Callable
+from typing import Any, Final, NoReturn
 
 import msgspec
 import trio
@@ -21,9 +21,45 @@ _LAST_LOOK_SECONDS: Final = 0.1
 _NO_HANDSHAKE: Final = "it did not open a WebSocket; check the URL, and whether it needs https://"
 
 
+class _BeforeQueue:
+    """Stands before trio-websocket's queue of received messages."""
+
+    def __init__(self, take: Callable[[bytes | str], None], queue: trio.MemorySendChannel[Any]):
+        self._take, self._queue, self.aclose = take, queue, queue.aclose
+        self.error: Exception | None = None
+
+    async def send(self, message: bytes | str) -> None:
+        # A task that waits on the queue has had every earlier message.
+        if self._queue.statistics().tasks_waiting_receive:
+            try:
+                self._take(message)
+                return
+            except Exception as error:
+                self.error = error
+        await self._queue.send(message)
+
+
+class _QuickLock:
+    """For trio-websocket's sends. Trio's own takes a pass of the scheduler even when it is free."""
+
+    def __init__(self, lock: trio.StrictFIFOLock) -> None:
+        self._lock = lock
+
+    async def __aenter__(self) -> None:
+        try:
+            self._lock.acquire_nowait()
+        except trio.WouldBlock:
+            await self._lock.acquire()
+
+    async def __aexit__(self, *_: object) -> None:
+        self._lock.release()
+
+
 class Socket:
     def __init__(self, connection: trio_websocket.WebSocketConnection, stream: "_Opening") -> None:
         self._connection = connection
+        private: Any = connection
+        private._stream_lock = _QuickLock(private._stream_lock)
         self._stream = stream
 
     @property
@@ -40,6 +76,23 @@ class Socket:
             return await self._connection.get_message()
         except trio_websocket.ConnectionClosed:
             raise Disconnected("the connection closed") from None
+
+    async def hand_over_messages(self, take: Callable[[bytes | str], None]) -> NoReturn:
+        """Call `take` with each message, until the connection closes or `take` raises.
+
+        While this task is waiting, trio-websocket's reader calls it without waking this one.
+        """
+        connection: Any = self._connection
+        queue = connection._send_channel
+        connection._send_channel = before = _BeforeQueue(take, queue)
+        try:
+            while True:
+                message = await self.receive()
+                if before.error:
+                    raise before.error
+                take(message)
+        finally:
+            connection._send_channel, before.error = queue, None
 
     async def close(self) -> None:
         with trio.move_on_after(_CLOSE_SECONDS):

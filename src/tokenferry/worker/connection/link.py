@@ -102,7 +102,7 @@ class Link:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._write, socket, nursery.cancel_scope)
                 nursery.start_soon(self._watch, socket)
-                await self._read(socket)
+                await socket.hand_over_messages(self._take_message)
         except* ProtocolError as errors:
             self._over = True
             raise Disconnected(f"the relay sent {errors.exceptions[0]}") from None
@@ -134,13 +134,11 @@ class Link:
             self._outbox.put(frames.Farewell("the worker closed the link"))
         self._end.finish()
 
-    async def _read(self, socket: Socket) -> NoReturn:
-        while True:
-            message = await socket.receive()
-            if self.welcomed.is_set():
-                self._end.heard()
-            for frame in frames.decode_down(message):
-                self._take(frame)
+    def _take_message(self, message: bytes | str) -> None:
+        if self.welcomed.is_set():
+            self._end.heard()
+        for frame in frames.decode_down(message):
+            self._take(frame)
 
     async def _write(self, socket: Socket, connection: trio.CancelScope) -> None:
         async def send(message: bytes) -> None:

@@ -194,8 +194,17 @@ class EngineMonitor:
         if engine.kind != "lmstudio" or not model.loaded:  # or its owner's settings would be lost
             self._used.add(model.name)
         with self._counted(name):
-            async with self._slots if slot else contextlib.nullcontext():
+            if not slot:
                 yield engine, model
+                return
+            try:
+                self._slots.acquire_nowait()  # `acquire` would cost a pass of the scheduler
+            except trio.WouldBlock:
+                await self._slots.acquire()
+            try:
+                yield engine, model
+            finally:
+                self._slots.release()
 
     @contextlib.contextmanager
     def _counted(self, name: str) -> Iterator[None]:

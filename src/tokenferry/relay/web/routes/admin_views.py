@@ -18,7 +18,7 @@ from tokenferry.relay.store.records import Ban, Claim, Key
 from tokenferry.relay.store.usage import NOT_FAILED, UNITS, RowFilter
 from tokenferry.relay.usage.report import GROUPS, ids_of, open_report
 from tokenferry.relay.web.pages.charts import charts
-from tokenferry.relay.web.pages.tables import ROWS_A_PAGE, TableQuery, Table
+from tokenferry.relay.web.pages.tables import ROWS_A_PAGE, Table, TableQuery
 from tokenferry.relay.web.routes.context import Context
 from tokenferry.turn.failure import Failure, Kind
 from tokenferry.turn.models import model_key, plain_name
