@@ -32,7 +32,7 @@ class LinkEnd:
         )
         self.liveness = Liveness(BEAT_AFTER if leads else BEAT_AFTER + 2)
         self.replay = Replay(_RELAYS_REPLAY if leads else _WORKERS_REPLAY)
-        self._finishing = False
+        self._finishing = self._writer_waits = False
 
     async def write(self, send: Callable[[bytes], Awaitable[None]]) -> None:
         """A connection's sole writer. A cancelled send corrupts a WebSocket, so no job ever sends.
@@ -42,15 +42,27 @@ class LinkEnd:
         for lost in list(self.replay.unconfirmed):
             await send(lost)
         while True:
-            while message := self.outbox.take():
-                self.liveness.unspoken = 0
-                self.replay.keep(message)
+            while message := self._take():
                 await send(message)
                 if len(message) > _LARGE_MESSAGE:  # a socket that keeps up never makes this wait
                     await trio.lowlevel.checkpoint()
             if self._finishing:
                 return
-            await self._wakeup.wait()
+            self._writer_waits = True
+            try:
+                await self._wakeup.wait()
+            finally:
+                self._writer_waits = False
+
+    def take_for_writer(self) -> bytes | None:
+        """The next message, if the writer is waiting. The caller must send it without waiting."""
+        return self._take() if self._writer_waits else None
+
+    def _take(self) -> bytes | None:
+        if message := self.outbox.take():
+            self.liveness.unspoken = 0
+            self.replay.keep(message)
+        return message
 
     def heard(self) -> None:
         """Call for each whole message after the peer's first."""

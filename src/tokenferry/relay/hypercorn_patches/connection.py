@@ -178,6 +178,10 @@ class Connection(TCPServer):
                 return detached
         return None
 
+    @property
+    def takes_at_once(self) -> bool:
+        return self.plain and not self._unsent
+
     def write_nowait(self, data: bytes) -> bool:
         """Send what the socket takes, and keep the rest, already framed, ahead of any later bytes.
 

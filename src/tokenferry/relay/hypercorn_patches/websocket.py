@@ -106,6 +106,16 @@ class SocketExchange(TrioASGIWebsocketConnection):
         while (message := await self.receive()) is not None:
             take(message)
 
+    @property
+    def takes_at_once(self) -> bool:
+        """Whether `send_nowait` may be called."""
+        stream = self._stream
+        return stream is not None and is_open(stream) and self.connection.takes_at_once
+
+    def send_nowait(self, data: bytes) -> bool:
+        """Returns whether the socket took all of it. If not, `send` must follow."""
+        return self.connection.write_nowait(binary_frame(data))
+
     async def send(self, data: bytes | str) -> None:
         if type(data) is bytes and (stream := self._stream) and is_open(stream):
             await self.connection.send(binary_frame(data))

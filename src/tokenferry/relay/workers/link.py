@@ -220,11 +220,20 @@ class LinkedWorker(Worker):
         self._jobs[job.stream] = job
         if self._version < frames.RESUMABLE or len(start.continuation) <= PIECE:
             self._end.outbox.start(start, body)
+            self._send_at_once()
             return
         text, start.continuation = start.continuation.encode(), ""
         start.size += len(text)
         self._end.outbox.start(start, body + text)
         self._end.outbox.put(frames.LongText(job.stream, len(text)))
+
+    def _send_at_once(self) -> None:
+        """Left to the writer, requests that arrive together would reach the worker together, and
+        relay and worker would take turns instead of working at the same time."""
+        socket = self._socket
+        message = socket and socket.takes_at_once and self._end.take_for_writer()
+        if socket and message and not socket.send_nowait(message):
+            self._end.send_beat(busy=True)  # so that the writer sends the rest
 
     def forget(self, job: Job, *, cancel: bool) -> None:
         del self._jobs[job.stream]
