@@ -1,10 +1,12 @@
 """`python -m benchmarks.collector_watch FILE ARGUMENTS` runs `tokenferry ARGUMENTS`.
 
 FILE holds the longest pause of the garbage collector so far, in milliseconds of CPU time. Full
-collections, which run by the clock, are left out, and so is start-up.
+collections, which run by the clock, are left out, and so is start-up. `WITHOUT`, in the
+environment, lists the fast paths to take out.
 """
 
 import gc
+import os
 import sys
 import time
 from pathlib import Path
@@ -35,4 +37,8 @@ class Watch:
 
 if __name__ == "__main__":
     gc.callbacks.append(Watch(Path(sys.argv.pop(1))))
+    for name in filter(None, os.environ["WITHOUT"].split(",")):
+        from benchmarks.tricks import take_out  # only now, since it would count as our memory
+
+        take_out(name)
     main()

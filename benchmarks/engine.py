@@ -104,6 +104,7 @@ class Engine:
     def __init__(self, wire: Wire) -> None:
         self.wire = wire
         self.tick = 0
+        self.held = False
         self.due: defaultdict[int, list[Connection]] = defaultdict(list)
         self.stats: dict[str, Any] = {"tokens": 0, "arrived": {}, "closed": {}}
 
@@ -114,6 +115,8 @@ class Engine:
         while True:
             deadline = max(deadline + TICK, time.monotonic())
             await asyncio.sleep(deadline - time.monotonic())
+            if self.held:
+                continue
             self.tick += 1
             for connection in self.due.pop(self.tick, ()):
                 connection.step()
@@ -167,6 +170,9 @@ class Connection(asyncio.Protocol):
             for connections in engine.due.values():
                 for connection in connections:
                     connection.left = min(connection.left, 1)
+            self._reply(b"{}")
+        elif path in (b"/hold", b"/go"):  # stops every paced stream, and lets them go on
+            engine.held = path == b"/hold"
             self._reply(b"{}")
         elif path == b"/health":
             self._reply(b'{"ok":true}')

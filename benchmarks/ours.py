@@ -47,7 +47,8 @@ def _spawn(
 ) -> subprocess.Popen[bytes]:
     watch = "-m", "benchmarks.collector_watch", rig.processes.folder / f"{name}.pause"
     argv = [*rig.run_under, sys.executable, *watch, *arguments]
-    return rig.processes.spawn(name, argv, _tree(rig.source) | (env or {}))
+    without = {"WITHOUT": ",".join(rig.without)}
+    return rig.processes.spawn(name, argv, _tree(rig.source) | without | (env or {}))
 
 
 def longest_pause(rig: Rig) -> dict[str, float]:

@@ -29,6 +29,8 @@ class Rig:
     #: The folder that our programs are imported from, if not today's, and a tool that runs them.
     source: str = ""
     run_under: tuple[str, ...] = ()
+    #: The fast paths that our programs run without.
+    without: tuple[str, ...] = ()
 
     def client(self) -> Client:
         return self.processes.enter_context(closing(Client(self.port, self.key, self.tls)))

@@ -11,6 +11,7 @@ from benchmarks.rows import (
     sizes,
     soak,
     streams,
+    tricks,
 )
 
 ROWS = {
@@ -30,6 +31,7 @@ ROWS = {
         holding.REST,
         overload.ROW,
         sizes.ROW,
+        tricks.ROW,
         soak.ROW,
     )
 }

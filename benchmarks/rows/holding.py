@@ -6,10 +6,11 @@ import time
 from benchmarks.client import Reply
 from benchmarks.engine import cue
 from benchmarks.meter import Stopwatch, memory, quantiles
-from benchmarks.ours import longest_pause
+from benchmarks.ours import longest_pause, spawn_worker
 from benchmarks.rig import Rig
 from benchmarks.rows.row import (
     NONE_FAILS,
+    US,
     Figures,
     Lines,
     Options,
@@ -19,6 +20,7 @@ from benchmarks.rows.row import (
     figure,
     losses,
 )
+from tokenferry.link.frames import MAX_SLOTS
 
 _OPENING_AT_ONCE = 250
 _OPENING_SECONDS = 45
@@ -72,9 +74,17 @@ async def _hold(rig: Rig, streams: int, seconds: float) -> Figures:
     return figures
 
 
+def _add_worker(rig: Rig) -> None:
+    rig.parts["second worker"] = spawn_worker(rig, "--slots", MAX_SLOTS, name="second").pid
+    log = rig.processes.log("relay")
+    rig.processes.wait_until("second", lambda: log.read_text().count("worker joined") == 2)
+
+
 async def _open_streams(options: Options) -> Lines:
     for name in options.contenders("vllm-router"):
         with contender(name) as rig:
+            if name == US:  # one engine offers no more than `MAX_SLOTS`
+                _add_worker(rig)
             yield name, await _hold(rig, *options.size((10_000, 3), (500, 1)))
 
 
@@ -90,7 +100,7 @@ OPEN_STREAMS = Row(
     "streams-10000",
     "10,000 open streams at 2 tokens/s",
     _open_streams,
-    ("proxy KB/stream", "worker KB/stream"),
+    ("proxy KB/stream", "worker KB/stream", "second worker KB/stream"),
     [
         Target("relay memory per stream, KB", figure("proxy KB/stream"), 45),
         Target("tokens lost", figure("tokens lost"), 0, always=True),

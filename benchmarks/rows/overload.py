@@ -48,7 +48,7 @@ def _links(rig: Rig) -> set[int]:
     return {s.laddr.port for s in sockets if s.status == "ESTABLISHED" and s.raddr.port == rig.port}
 
 
-async def _overload(rig: Rig, request_of: tuple[int, str], options: Options) -> Figures:
+async def overload(rig: Rig, request_of: tuple[int, str], options: Options) -> Figures:
     client = await rig.warm_client()
     client.record_until = 0
     request = client.request(*request_of)
@@ -89,7 +89,7 @@ async def _measure(options: Options) -> Lines:
     for case, (slots, flags, tokens, rate) in _CASES.items():
         with engine_rig() as rig:
             tokenferry(rig, slots, flags)
-            yield case, await _overload(rig, (tokens, cue(rate)), options)
+            yield case, await overload(rig, (tokens, cue(rate)), options)
 
 
 ROW = Row(

@@ -48,7 +48,7 @@ def agent_request(client: Client, tokens: int = 1, rate: float = 0) -> Request:
     return client.request(tokens, messages=messages, tools=tools)
 
 
-class _Trial:
+class Turns:
     """One contender's share of the turns."""
 
     def __init__(self, rig: Rig, client: Client, request: Request) -> None:
@@ -96,7 +96,7 @@ async def _in_turns(
                 client = await rig.warm_client()
                 request = client.request(1, cue(0)) if kind == "small" else agent_request(client)
                 await client.call(request)
-                trials[name] = _Trial(rig, client, request)
+                trials[name] = Turns(rig, client, request)
             for trial in [*trials.values()] * turns:
                 await trial.take_turn(clients, seconds)
             yield kind, {name: trial.figures() for name, trial in trials.items()}

@@ -118,8 +118,9 @@ async def test_migrate_copies_everything_once(stack, valkey, one_utc_day):
     await old.core.gate.refresh()
     await old.close()
 
-    assert "Copied 4 of 4" in (await in_thread(run, "migrate", *flags)).stdout
-    assert "Copied 0 of 4" in (await in_thread(run, "migrate", *flags)).stdout
+    # Two keys, the claim on the model, when that was last seen, and the worker that left.
+    assert "Copied 5 of 5" in (await in_thread(run, "migrate", *flags)).stdout
+    assert "Copied 0 of 5" in (await in_thread(run, "migrate", *flags)).stdout
     reports = [
         (await in_thread(run, "usage", "--format", "json", *each)).stdout
         for each in (flags[:2], flags[2:])

@@ -6,7 +6,7 @@ from tokenferry.cli.deploy import alerts, site, units
 
 deploy = App(
     name="deploy",
-    help="Print files for nginx, systemd and Prometheus.",
+    help="Print files for nginx, systemd, launchd, Task Scheduler and Prometheus.",
     default_parameter=Parameter(negative=()),
 )
 deploy.command(alerts.alerts)

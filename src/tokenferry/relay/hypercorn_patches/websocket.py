@@ -19,7 +19,11 @@ Take = Callable[[bytes | str], None]
 
 
 class _BeforeQueue:
-    """Stands before hypercorn's queue of a WebSocket's messages."""
+    """Stands before hypercorn's queue of a WebSocket's messages.
+
+    That passes one message for each pass of the scheduler. An overloaded relay's passes are long,
+    so it would start requests faster than it read their answers.
+    """
 
     def __init__(
         self,

@@ -85,8 +85,6 @@ _MIGRATIONS: Final = (
 )
 SCHEMA: Final = len(_MIGRATIONS)
 
-#: Each statement gives up the interpreter's lock, and the event loop is stopped to get it back.
-_ROWS_A_STATEMENT: Final = 64
 # Old rows go a few at a time, so that no write takes long.
 _PRUNE: Final = "DELETE FROM {0} WHERE rowid IN (SELECT rowid FROM {0} WHERE time < ? LIMIT 5000)"
 # Recent batches' ids are rows of `records`, since older releases refuse a changed schema.
@@ -108,11 +106,8 @@ def _add_counts(db: sqlite3.Connection, batch: Batch) -> None:
     """Requests' rows and the daily totals, each with its units in a second table if it has any."""
     cut, plain = -len(UNITS), len(PLAIN_FIELDS)
     rows = [astuple(row) for row in batch.rows]
-    marks = f"({', '.join('?' * plain)})"
-    for start in range(0, len(rows), _ROWS_A_STATEMENT):
-        some = rows[start : start + _ROWS_A_STATEMENT]
-        values = [value for row in some for value in row[:plain]]
-        db.execute(f"INSERT INTO requests VALUES {', '.join([marks] * len(some))}", values)
+    marks = ", ".join("?" * plain)
+    db.executemany(f"INSERT INTO requests VALUES ({marks})", (row[:plain] for row in rows))
     db.executemany(
         _adding("request_units", ["time", "id"], UNITS),
         (row[:2] + row[plain:-1] for row in rows if any(row[plain:-1])),

@@ -228,8 +228,11 @@ class LinkedWorker(Worker):
         self._end.outbox.put(frames.LongText(job.stream, len(text)))
 
     def _send_at_once(self) -> None:
-        """Left to the writer, requests that arrive together would reach the worker together, and
-        relay and worker would take turns instead of working at the same time."""
+        """Write a request to the link without waking the link's writer.
+
+        Left to the writer, requests that arrive together would reach the worker together, and
+        relay and worker would take turns instead of working at the same time.
+        """
         socket = self._socket
         message = socket and socket.takes_at_once and self._end.take_for_writer()
         if socket and message and not socket.send_nowait(message):

@@ -39,27 +39,9 @@ class _BeforeQueue:
         await self._queue.send(message)
 
 
-class _QuickLock:
-    """For trio-websocket's sends. Trio's own takes a pass of the scheduler even when it is free."""
-
-    def __init__(self, lock: trio.StrictFIFOLock) -> None:
-        self._lock = lock
-
-    async def __aenter__(self) -> None:
-        try:
-            self._lock.acquire_nowait()
-        except trio.WouldBlock:
-            await self._lock.acquire()
-
-    async def __aexit__(self, *_: object) -> None:
-        self._lock.release()
-
-
 class Socket:
     def __init__(self, connection: trio_websocket.WebSocketConnection, stream: "_Opening") -> None:
         self._connection = connection
-        private: Any = connection
-        private._stream_lock = _QuickLock(private._stream_lock)
         self._stream = stream
 
     @property

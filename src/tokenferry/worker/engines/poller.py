@@ -17,10 +17,6 @@ from tokenferry.worker.engines.connections import KeptConnections
 
 #: After so many sockets the link's writer gets a turn, so the relay works while the rest are read.
 _BATCH: Final = 64
-#: An engine writes one step's tokens one after another. With so many streams, the first is left
-#: for this long, or each few would pay for a turn here, a message and a turn on the relay.
-_MANY_STREAMS: Final = 16
-_GATHER_SECONDS: Final = 0.001
 
 
 class Poller:
@@ -39,8 +35,6 @@ class Poller:
         with self._selector:
             while self._fileno:
                 await trio.lowlevel.wait_readable(self._fileno())
-                if len(self._selector.get_map()) >= _MANY_STREAMS:
-                    await trio.sleep(_GATHER_SECONDS)
                 await self._read_ready()
             await trio.sleep_forever()
 
