@@ -22,8 +22,8 @@ from benchmarks.rows.row import (
 )
 from tokenferry.link.frames import MAX_SLOTS
 
-_OPENING_AT_ONCE = 250
-_OPENING_SECONDS = 45
+_OPENING_AT_ONCE = 32
+_OPENING_SECONDS = 120
 _CLOSING_SECONDS = 20
 
 

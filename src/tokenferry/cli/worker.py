@@ -8,7 +8,12 @@ import trio
 
 from tokenferry.cli.options import with_settings
 from tokenferry.runtime import logs
-from tokenferry.runtime.process import collect_garbage, raise_file_limit, watch_signals
+from tokenferry.runtime.process import (
+    collect_garbage,
+    map_large_buffers,
+    raise_file_limit,
+    watch_signals,
+)
 from tokenferry.runtime.settings import UsageError
 from tokenferry.worker.core import Worker
 from tokenferry.worker.owner import Pauses, report_activity
@@ -19,6 +24,7 @@ from tokenferry.worker.settings import PauseSettings, WorkerSettings
 def worker(settings: WorkerSettings) -> None:
     """Share this machine's engines through a relay. No port is opened here."""
     raise_file_limit()
+    map_large_buffers()
     logs.never_block()
     trio.run(_run, settings)
 

@@ -20,7 +20,7 @@ from tokenferry.relay.settings import RelaySettings
 from tokenferry.relay.web.routes.errors import overload_body
 from tokenferry.runtime.addresses import parse_bind
 from tokenferry.runtime.logs import log
-from tokenferry.runtime.process import collect_garbage, watch_signals
+from tokenferry.runtime.process import collect_garbage, map_large_buffers, watch_signals
 from tokenferry.runtime.settings import UsageError
 
 _LAST_SAVE_SECONDS: Final = 5.0
@@ -133,6 +133,7 @@ async def run_as_process(
 
     async with trio.open_nursery() as nursery:
         await nursery.start(watch_signals, server.stopping.set, hurry)
+        map_large_buffers()
         nursery.start_soon(collect_garbage, partial(len, server.relay.handlers))
         if reload and hasattr(signal, "SIGHUP"):
             await nursery.start(_reload_on_hangup, server.relay, reload)

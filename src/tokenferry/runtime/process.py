@@ -1,6 +1,8 @@
 """Settings of the whole process, for one that holds thousands of streams."""
 
+import ctypes
 import gc
+import platform
 import signal
 import sys
 from collections.abc import Callable
@@ -14,6 +16,10 @@ _COLLECT_SECONDS: Final = 60.0
 _YOUNG_OBJECTS: Final = 2000
 _QUIET_STREAMS: Final = 200
 _LONGEST_WAIT: Final = 15
+#: glibc's names for two settings of its allocator.
+_M_TRIM_THRESHOLD: Final = -1
+_M_MMAP_THRESHOLD: Final = -3
+_LARGE_BUFFER: Final = 2 * 2**20
 
 
 def raise_file_limit() -> int:
@@ -28,6 +34,18 @@ def raise_file_limit() -> int:
     if soft != resource.RLIM_INFINITY and soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
     return max(soft, wanted)
+
+
+def map_large_buffers() -> None:
+    """Give each large buffer a mapping of its own, which grows without being copied.
+
+    Once glibc has freed a large buffer, it keeps those of up to 32 MB on its heap instead. Moving
+    one of them stops every stream for up to 100 ms.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        set_option = ctypes.CDLL(None).mallopt
+        set_option(_M_MMAP_THRESHOLD, _LARGE_BUFFER)
+        set_option(_M_TRIM_THRESHOLD, 2 * _LARGE_BUFFER)  # the proportion that glibc itself keeps
 
 
 async def collect_garbage(open_streams: Callable[[], int]) -> NoReturn:
