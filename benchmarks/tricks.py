@@ -42,11 +42,6 @@ TRICKS = {
     "quick dispatch": Trick(
         "request", _RELAY, {f"{_PATCHES}.quick_dispatch.QuickQuart._is_quick": _returning(False)}
     ),
-    "plain frames": Trick(
-        "request",
-        _RELAY,
-        {f"{_PATCHES}.plain_frames.FrameSorter.sort": lambda _, data: [(False, data)]},
-    ),
     "messages by callback": Trick(
         "overload",
         _BOTH,
@@ -74,9 +69,6 @@ TRICKS = {
     ),
     "local connect": Trick(
         "request", _WORKER, {f"{_ENGINES}.connections._LOOPBACK": ""}, "kept connections"
-    ),
-    "reports in batches": Trick(
-        "request", _RELAY, {"tokenferry.relay.usage.recorder._REPORTED_AT_ONCE": 1}
     ),
     "send at once": Trick(
         "crowd", _BOTH, {"tokenferry.relay.workers.link.LinkedWorker._send_at_once": _returning(0)}

@@ -36,6 +36,8 @@ _SIDES = {"local": FAR, "crossing": NEAR}
 _FULL = Options(peers=(), quick=False, minutes=0)
 #: Workers joining, or requests arriving, a second: well below what a relay would shed.
 _RAMP = 250
+#: By then each new worker has been stored, and both relays have read that.
+_STORED_SECONDS = 8
 #: Requests replaced a second: enough for every report of loads to differ from the last.
 _CHURN = 20
 
@@ -235,6 +237,7 @@ async def fleet(plan: Plan) -> list[bool]:
                     links.append(asyncio.create_task(stand_in(session, url, index, wait / _RAMP)))
                 await asyncio.sleep(wait / _RAMP)
                 await cluster.settled(size)
+                await asyncio.sleep(_STORED_SECONDS)
                 idle[size] = await _steady(cluster, plan.seconds)
             show("Per second, two idle relays", {f"{n} workers": idle[n] for n in sizes})
             grown = {k: (held - empty[k]) / plan.workers for k, held in _held(cluster).items()}

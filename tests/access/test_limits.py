@@ -150,7 +150,7 @@ async def test_every_request_is_recorded_and_never_its_text(stack):
         await client.read_until(b'"a"')
         client.close()
         await until(lambda: not relay.core.flights)
-        await relay.core.books.save()
+    await relay.core.books.save()
 
     rows = (await admin("GET", "requests"))[::-1]
     assert [(row["outcome"], row["model"], row["output"]) for row in rows] == [

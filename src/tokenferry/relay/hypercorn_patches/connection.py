@@ -17,15 +17,13 @@ from hypercorn.events import Closed, Event, RawData, Updated
 from hypercorn.protocol import ProtocolWrapper
 from hypercorn.protocol.events import Data
 from hypercorn.protocol.h11 import H11Protocol
-from hypercorn.protocol.ws_stream import WebsocketBuffer, WSStream
+from hypercorn.protocol.ws_stream import WSStream
 from hypercorn.trio.task_group import TaskGroup
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import AppWrapper, ConnectionState
-from wsproto.connection import ConnectionState as SocketState
 
 from tokenferry.relay.addresses import address_of
-from tokenferry.relay.hypercorn_patches.plain_frames import FrameSorter
 from tokenferry.relay.hypercorn_patches.plain_heads import Head, read_head
 from tokenferry.relay.hypercorn_patches.plain_request import PlainRequest, scope_for
 from tokenferry.relay.hypercorn_patches.shedding import Shedder
@@ -43,11 +41,6 @@ _CLOSING_SECONDS: Final = 5.0
 SCOPE_KEY: Final = "tokenferry.exchange"
 #: A request's own. It is not kept in the ASGI scope, which middleware may copy or replace.
 current_connection: Final[ContextVar["Connection"]] = ContextVar("connection")
-
-
-def is_open(stream: WSStream) -> bool:
-    """Neither side has begun to close it."""
-    return not stream.closed and stream.connection.state is SocketState.OPEN
 
 
 class Connections:
@@ -346,18 +339,8 @@ class Connection(TCPServer):
 
     async def _read_websocket(self, stream: WSStream) -> None:
         # Past the limit hypercorn has sent close 1009, but would go on buffering the message.
-        frames = FrameSorter()
         while stream.buffer.length <= stream.buffer.max_length and (data := await self.receive()):
-            if type(stream.buffer) is not WebsocketBuffer:  # it counts what it is given
-                await stream.handle(Data(stream.stream_id, data))
-                continue
-            for plain, piece in frames.sort(data):
-                if not plain or not stream.handshake.accepted:
-                    await stream.handle(Data(stream.stream_id, piece))
-                elif is_open(stream) and stream.app_put:
-                    await stream.app_put(
-                        {"type": "websocket.receive", "bytes": piece, "text": None}
-                    )
+            await stream.handle(Data(stream.stream_id, data))
         self._closing, self._scope.relative_deadline = True, _CLOSING_SECONDS
         await self.protocol.handle(Closed())
 

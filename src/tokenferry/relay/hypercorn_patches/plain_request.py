@@ -10,9 +10,9 @@ from typing import Any, Final, Protocol
 from urllib.parse import unquote
 
 from hypercorn.config import Config
+from trio.lowlevel import ParkingLot
 
 from tokenferry.relay.hypercorn_patches.plain_heads import Head, Headers, write_head
-from tokenferry.runtime.wakeup import Wakeup
 
 #: Pieces of a body that wait for the app. Beyond them the socket is not read.
 _MOST_PIECES: Final = 4
@@ -71,7 +71,7 @@ class PlainRequest:
         self._owed: int | None = None
         #: The whole response has been sent, or never will be.
         self.ended = False
-        self._arrived, self._taken = Wakeup(), Wakeup()
+        self._arrived, self._taken = ParkingLot(), ParkingLot()
 
     def feed(self, data: bytes) -> bytes:
         """Take what belongs to the body, and return the rest."""
@@ -79,19 +79,19 @@ class PlainRequest:
         if piece:
             self.missing -= len(piece)
             self._pieces.append(piece)
-            self._arrived()
+            self._arrived.unpark_all()
         return rest
 
     async def wait_for_room(self) -> None:
         while len(self._pieces) >= _MOST_PIECES and not self.ended:
-            await self._taken.wait()
+            await self._taken.park()
 
     def take_body(self) -> bytes:
         """All that has arrived since the last call."""
         body = b"".join(self._pieces)
         self._pieces.clear()
         self._body_read = not self.missing
-        self._taken()
+        self._taken.unpark_all()
         return body
 
     async def receive(self) -> dict[str, Any]:
@@ -100,7 +100,7 @@ class PlainRequest:
             if self._pieces or not (self.missing or self._body_read):
                 body = self.take_body()
                 return {"type": "http.request", "body": body, "more_body": not self._body_read}
-            await self._arrived.wait()
+            await self._arrived.park()
         return {"type": "http.disconnect"}
 
     async def send(self, message: dict[str, Any]) -> None:
@@ -143,8 +143,8 @@ class PlainRequest:
 
     def _end(self, *, reusable: bool) -> None:
         self.ended = True
-        self._arrived()
-        self._taken()
+        self._arrived.unpark_all()
+        self._taken.unpark_all()
         self._carrier.request_ended(reusable=reusable)
 
     async def run(self, app: Callable[..., Awaitable[None]], *arguments: object) -> None:

@@ -7,9 +7,10 @@ import trio
 from hypercorn.protocol.ws_stream import WSStream
 from quart import Response
 from quart_trio.asgi import TrioASGIWebsocketConnection
+from wsproto.connection import ConnectionState
+from wsproto.events import BytesMessage
 
-from tokenferry.relay.hypercorn_patches.connection import SCOPE_KEY, current_connection, is_open
-from tokenferry.relay.hypercorn_patches.plain_frames import binary_frame
+from tokenferry.relay.hypercorn_patches.connection import SCOPE_KEY, current_connection
 from tokenferry.relay.hypercorn_patches.plain_heads import encoded
 
 #: One read may hold thousands of messages. After so many, other tasks get a turn.
@@ -113,17 +114,16 @@ class SocketExchange(TrioASGIWebsocketConnection):
     @property
     def takes_at_once(self) -> bool:
         """Whether `send_nowait` may be called."""
-        stream = self._stream
-        return stream is not None and is_open(stream) and self.connection.takes_at_once
+        if (stream := self._stream) is None or stream.closed:
+            return False
+        return stream.connection.state is ConnectionState.OPEN and self.connection.takes_at_once
 
     def send_nowait(self, data: bytes) -> bool:
         """Returns whether the socket took all of it. If not, `send` must follow."""
-        return self.connection.write_nowait(binary_frame(data))
+        assert self._stream is not None
+        return self.connection.write_nowait(self._stream.connection.send(BytesMessage(data)))
 
     async def send(self, data: bytes | str) -> None:
-        if type(data) is bytes and (stream := self._stream) and is_open(stream):
-            await self.connection.send(binary_frame(data))
-            return
         kind = "text" if isinstance(data, str) else "bytes"
         await self._send({"type": "websocket.send", kind: data})
 

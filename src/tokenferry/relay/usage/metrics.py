@@ -33,7 +33,6 @@ class Metrics:
     def __init__(self) -> None:
         self._registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
-        self.before_reading: Callable[[], None] = lambda: None
         self._models = FirstNames(_MOST_MODELS)
         counter = functools.partial(Counter, registry=registry)
         labels = "dialect", "outcome"
@@ -75,5 +74,4 @@ class Metrics:
             self._first.observe(row.first_token_ms / 1000)
 
     def text(self) -> bytes:
-        self.before_reading()
         return prometheus.generate_latest(self._registry)

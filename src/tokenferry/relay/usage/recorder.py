@@ -31,8 +31,6 @@ _CREDIT_SECONDS: Final = 10.0
 _MOST_ROWS: Final = 100_000
 #: A backlog is saved in parts, since packing it for Valkey is work for the event loop.
 _ROWS_AT_ONCE: Final = 1000
-#: Fewer wait for the next save.
-_REPORTED_AT_ONCE: Final = 32
 _ALWAYS_LOGGED: Final = PLAIN_FIELDS[1:]
 
 
@@ -59,8 +57,6 @@ class UsageRecorder:
         self._saving = trio.Lock()
         self._credits: dict[str, Credit] = {}
         self._end_users = EndUsers()
-        self._unreported: list[tuple[Row, Unit | None]] = []
-        metrics.before_reading = self.report
 
     @property
     def unsaved(self) -> int:
@@ -116,9 +112,12 @@ class UsageRecorder:
             self._credit(caller.owner, Credit(spent=spent), batch)
 
     def _add(self, row: Row, batch: Batch, unit: Unit | None = None) -> Totals:
-        self._unreported.append((row, unit))
-        if len(self._unreported) >= _REPORTED_AT_ONCE:
-            self.report()
+        logged = (*_ALWAYS_LOGGED, unit.value) if unit else _ALWAYS_LOGGED
+        fields = {name: getattr(row, name) for name in logged}
+        if row.details and row.details.cause:
+            fields["cause"] = row.details.cause
+        log.info("request", **fields)
+        self._metrics.observe(row)
         if len(batch.rows) < _MOST_ROWS:
             batch.rows.append(row)
             if len(batch.rows) == _MOST_ROWS:
@@ -129,21 +128,6 @@ class UsageRecorder:
         totals = Totals(1, failed, row.input, row.output, row.cached, row.total_ms, *units)
         batch.totals.setdefault(group, Totals()).add(totals)
         return totals
-
-    def report(self) -> None:
-        """Put the latest requests in the log and the metrics.
-
-        One at a time, each would find this code gone from the processor's caches.
-        """
-        latest, self._unreported = self._unreported, []
-        for row, unit in latest:
-            logged = (*_ALWAYS_LOGGED, unit.value) if unit else _ALWAYS_LOGGED
-            fields = {name: getattr(row, name) for name in logged}
-            if row.details and row.details.cause:
-                fields["cause"] = row.details.cause
-            log.info("request", **fields)
-        for row, _ in latest:
-            self._metrics.observe(row)
 
     def _credit(self, owner: str, change: Credit, batch: Batch) -> None:
         _add_credit(self._credits, owner, change)
@@ -160,7 +144,6 @@ class UsageRecorder:
 
     async def save(self, *, read_credits: bool = False) -> None:
         """A batch that could not be saved is kept, and offered again as it was."""
-        self.report()
         async with self._saving:
             try:
                 await self._save_held()
