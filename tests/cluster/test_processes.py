@@ -116,11 +116,12 @@ async def test_migrate_copies_everything_once(stack, valkey, one_utc_day):
     flags = ("--data", old.core.settings.data, "--valkey", valkey.url)
     assert "already running" in (await in_thread(run, "migrate", *flags)).stderr
     await old.core.gate.refresh()
+    await old.core.departures.save()  # or the pulse would be there only if a timer had fired
     await old.close()
 
-    # Two keys, the claim on the model, when that was last seen, and the worker that left.
-    assert "Copied 5 of 5" in (await in_thread(run, "migrate", *flags)).stdout
-    assert "Copied 0 of 5" in (await in_thread(run, "migrate", *flags)).stdout
+    # Two keys, the model's claim and last sighting, the worker that left, and the relay's pulse.
+    assert "Copied 6 of 6" in (await in_thread(run, "migrate", *flags)).stdout
+    assert "Copied 0 of 6" in (await in_thread(run, "migrate", *flags)).stdout
     reports = [
         (await in_thread(run, "usage", "--format", "json", *each)).stdout
         for each in (flags[:2], flags[2:])
