@@ -26,7 +26,8 @@ _WORKER_FLAGS = ("--slots", 16, "--prefill", "yes")
 
 async def _load(client: Client, seconds: float) -> None:
     chance = random.Random(0)
-    requests = [client.request(n, dialect=name) for name in DIALECTS for n in (5, 30, 100)]
+    fields = {name: {} for name in DIALECTS} | {"responses": {"store": False}}
+    requests = [client.request(n, dialect=d, **fields[d]) for d in DIALECTS for n in (5, 30, 100)]
     requests += [client.request(10, stream=False), agent_request(client, 30, 50)]
 
     async def one() -> None:
