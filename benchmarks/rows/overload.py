@@ -18,7 +18,7 @@ _CLIENTS = 32
 _PATIENCE = 5
 _REFUSALS = ("status 429", "status 503")
 #: The worker's slots, the relay's flags, and each answer's tokens and their rate.
-_CASES = {
+CASES = {
     "slots": (_CLIENTS, ("--max-queue", _CLIENTS), 20, 50),
     "cpu": (256, (), 20, 0),
 }
@@ -86,7 +86,7 @@ async def overload(rig: Rig, request_of: tuple[int, str], options: Options) -> F
 
 
 async def _measure(options: Options) -> Lines:
-    for case, (slots, flags, tokens, rate) in _CASES.items():
+    for case, (slots, flags, tokens, rate) in CASES.items():
         with engine_rig() as rig:
             tokenferry(rig, slots, flags)
             yield case, await overload(rig, (tokens, cue(rate)), options)
@@ -99,7 +99,7 @@ ROW = Row(
     ("goodput ÷ peak",),
     [
         target
-        for case in _CASES
+        for case in CASES
         for target in (
             Target(f"{case}: goodput ÷ peak", figure("goodput ÷ peak", case), 0.8, at_least=True),
             Target(f"{case}: median refusal, ms", figure("refusal p50 ms", case), 100),

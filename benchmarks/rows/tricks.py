@@ -8,12 +8,12 @@ from benchmarks.engine import cue
 from benchmarks.meter import Stopwatch
 from benchmarks.ours import tokenferry
 from benchmarks.rig import Rig, engine_rig
-from benchmarks.rows.overload import overload
+from benchmarks.rows.overload import CASES, overload
 from benchmarks.rows.requests import Turns
 from benchmarks.rows.row import Figures, Lines, Options, Row, Target, divide, figure, losses
 from benchmarks.tricks import TRICKS, Trick
 
-_SLOTS = 256
+_SLOTS, _, _TOKENS, _RATE = CASES["cpu"]
 
 
 async def _requests(rigs: list[Rig], clients: int, options: Options) -> list[Figures]:
@@ -58,7 +58,7 @@ async def _tokens(rigs: list[Rig], streams: int, options: Options) -> list[Figur
 async def _costs(trick: Trick, rigs: list[Rig], options: Options) -> list[float]:
     """In µs. CPU for a lone request or a token, and else the time that passes for each answer."""
     if trick.work == "overload":
-        lines = [await overload(rig, (20, cue(0)), options) for rig in rigs]
+        lines = [await overload(rig, (_TOKENS, cue(_RATE)), options) for rig in rigs]
         return [divide(1e6, line["goodput/s"]) for line in lines]
     if trick.work == "token":
         lines = await _tokens(rigs, 100, options)
