@@ -228,7 +228,7 @@ class LinkedWorker(Worker):
         self._end.outbox.put(frames.LongText(job.stream, len(text)))
 
     def _send_at_once(self) -> None:
-        """Write a request to the link without waking the link's writer.
+        """Write a request to the link without waiting for the link's writer.
 
         Left to the writer, requests that arrive together would reach the worker together, and
         relay and worker would take turns instead of working at the same time.
